@@ -1,0 +1,1 @@
+//! The Blastwall daemon.

@@ -1,0 +1,45 @@
+//! The REST API's requests and answers.
+//!
+//! Requests refuse unknown fields. Enums in answers may grow, so each has an `Unknown` variant
+//! that a client reads a newer value as, and that the daemon never sends.
+
+mod file;
+mod policy;
+mod process;
+mod sandbox;
+
+pub use file::*;
+pub use policy::*;
+pub use process::*;
+pub use sandbox::*;
+
+use serde::{Deserialize, Deserializer, Serialize};
+use utoipa::ToSchema;
+
+pub type Timestamp = chrono::DateTime<chrono::Utc>;
+
+/// Every error's body, sent as `application/problem+json`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Problem {
+    pub status: u16,
+    /// Stable, for programs.
+    pub code: String,
+    pub title: String,
+    pub detail: String,
+    /// What to do about it.
+    pub hint: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Page<T> {
+    pub items: Vec<T>,
+    /// Pass it as `cursor` to get the next page.
+    pub next_cursor: Option<String>,
+}
+
+/// Tells an explicit `null` from an absent field.
+fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Option<T>>, D::Error> {
+    Option::deserialize(deserializer).map(Some)
+}
