@@ -1,0 +1,20 @@
+#!/bin/bash
+# Usage: root.sh OUT
+# Builds the lab's host: the directory OUT/root, and OUT/vmlinux, whose modules are in that root.
+
+# shellcheck source=images/lib.sh
+source "$(dirname -- "$0")/../../images/lib.sh"
+
+readonly PACKAGES=(
+    ca-certificates curl e2fsprogs git iproute2 kmod netbase nftables openssl procps python3
+    python3-pytest python3-websockets strace tini tmux util-linux
+)
+
+begin_isolated "$@"
+open_archive
+fetch_kernel
+step "installing Debian $SUITE for the lab"
+bootstrap "$work/root" "${PACKAGES[@]}"
+mkdir -p "$work/root/usr/lib/modules"
+mv "$work/kernel/lib/modules/$release" "$work/root/usr/lib/modules"
+mv "$work/root" "$work/vmlinux" "$out"
