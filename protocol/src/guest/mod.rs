@@ -2,11 +2,26 @@
 //!
 //! Guest root can impersonate the agent, so the host bounds and distrusts all that it reads.
 
+mod channel;
+mod client;
+mod driver;
+mod handshake;
+mod link;
 mod message;
 mod path;
+mod record;
+mod server;
+mod session;
+#[cfg(test)]
+mod tests;
+mod wire;
 
+pub use channel::{Channel, Frame, MAX_DATA, Receiver, Sender};
+pub use client::Client;
 pub use message::*;
 pub use path::GuestPath;
+pub use record::Medium;
+pub use server::serve;
 
 /// The protocol's version. A paused sandbox keeps its agent across upgrades, so a daemon speaks
 /// every version that was ever released. Optional fields and new requests need no new version.
