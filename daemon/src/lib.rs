@@ -1,1 +1,3 @@
 //! The Blastwall daemon.
+
+pub mod egress;

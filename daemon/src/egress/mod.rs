@@ -1,0 +1,87 @@
+//! Everything that leaves a sandbox: the policy, the DNS firewall and the transparent proxy.
+//!
+//! The socket that a packet arrives on identifies the sandbox; nothing in the packet does. Names are
+//! authorised, never addresses learned from them, and a denied name causes no packet on the host.
+//! This module imports nothing from the rest of the daemon.
+
+mod address;
+mod blocked;
+mod dns;
+mod gate;
+mod http;
+mod index;
+mod layer;
+mod name;
+mod opening;
+mod private;
+mod proxy;
+mod relay;
+mod rule;
+mod session;
+mod settings;
+mod synthetic;
+#[cfg(test)]
+mod tests;
+mod upstream;
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use blastwall_protocol::rest::{self, BlockedProtocol, BlockedReason};
+
+pub use blocked::BlockedWatch;
+pub use gate::Gate;
+pub use layer::{Layer, Layers};
+pub use rule::PolicyError;
+pub use session::Session;
+pub use settings::{Private, Settings};
+
+/// What all sandboxes share: the operator's rules and the way out.
+pub struct Egress {
+    sets: index::Sets,
+    operator: Layer,
+    private: private::PrivateAccess,
+    resolver: upstream::Resolver,
+    on_blocked: Box<dyn Fn(BlockedProtocol, BlockedReason) + Send + Sync>,
+}
+
+impl Egress {
+    /// Checks the settings and reads the host's resolver files. Needs no runtime.
+    pub fn new(
+        settings: &Settings,
+        own_listeners: Vec<SocketAddr>,
+        on_blocked: impl Fn(BlockedProtocol, BlockedReason) + Send + Sync + 'static,
+    ) -> anyhow::Result<Arc<Egress>> {
+        let explain = |error: PolicyError| anyhow::anyhow!(error.with_hint());
+        let sets = index::Sets::parse(&settings.sets).map_err(explain)?;
+        Ok(Arc::new(Egress {
+            operator: Layer::compile(settings.allow.as_deref(), &settings.deny, &sets)
+                .map_err(explain)?,
+            private: private::PrivateAccess::new(&settings.private, &sets, own_listeners)?,
+            resolver: upstream::Resolver::new(&settings.resolvers)?,
+            sets,
+            on_blocked: Box::new(on_blocked),
+        }))
+    }
+
+    pub fn compile(&self, policy: &rest::Policy) -> Result<Arc<Layer>, PolicyError> {
+        Layer::compile(Some(&policy.egress.allow), &policy.egress.deny, &self.sets).map(Arc::new)
+    }
+
+    /// The egress state of one sandbox.
+    ///
+    /// `names_file` is loaded if it exists. Otherwise it starts with `inherited`, and is created as
+    /// soon as there is a name to keep.
+    pub fn session(
+        self: &Arc<Self>,
+        tenant: &str,
+        layers: Layers,
+        names_file: PathBuf,
+        inherited: &[String],
+    ) -> io::Result<Arc<Session>> {
+        let names = synthetic::Names::open(names_file, inherited)?;
+        Ok(Arc::new(Session::new(self.clone(), tenant, layers, names)))
+    }
+}
