@@ -6,7 +6,7 @@ set -euo pipefail
 umask 022
 export LC_ALL=C.UTF-8 PATH=$PATH:/usr/sbin:/sbin
 
-readonly SUITE=trixie PREVIOUS_SUITE=bookworm
+readonly SUITE=trixie BRIDGE_SUITE=bullseye
 readonly DEBIAN_KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
 
 step() { printf '%s\n' "$*" >&2; }
@@ -155,11 +155,11 @@ open_archive() {
         die "cannot read Debian's package lists" \
             "check apt's proxy settings, or set BLASTWALL_DEBIAN_MIRROR and BLASTWALL_DEBIAN_SECURITY_MIRROR"
     fi
-    # Ubuntu 22.04's copy of the keyring predates the suite's keys. It does verify the previous
-    # suite, whose keyring package holds them.
-    step "fetching newer signing keys from Debian $PREVIOUS_SUITE"
-    echo "deb [signed-by=$DEBIAN_KEYRING] $mirror $PREVIOUS_SUITE main" >"$work/sources.list"
-    quietly "verify Debian $PREVIOUS_SUITE with this host's keys" update_lists
+    # Ubuntu 22.04's copy of the keyring is too old to verify the suite. It does verify an older
+    # one, whose keyring package has since gained a key that signs ours.
+    step "fetching newer signing keys from Debian $BRIDGE_SUITE"
+    echo "deb [signed-by=$DEBIAN_KEYRING] $mirror $BRIDGE_SUITE main" >"$work/sources.list"
+    quietly "verify the mirror with this host's keys: install a newer debian-archive-keyring" update_lists
     unpack_package debian-archive-keyring "$work/keys"
     sources "$work/keys$DEBIAN_KEYRING" "$mirror" "$security_mirror" >"$work/sources.list"
     quietly "verify Debian's package lists" update_lists
