@@ -1,0 +1,173 @@
+"""Fixtures, time limits and failure reports.
+
+A new state directory or a new shape costs a guest boot, so tests share `api`, and `box` too when
+they leave it as they found it. A test that stops or reconfigures a daemon takes `own_daemon`.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import namespaces, tier  # noqa: E402
+from harness.cli import Cli  # noqa: E402
+from harness.daemon import Daemon  # noqa: E402
+from harness.outside import Outside  # noqa: E402
+
+LOG_TAIL_LINES = 40
+# Where each daemon's log stood when the current test began.
+_log_offsets = {}
+
+
+def pytest_sessionstart():
+    if problems := list(tier.problems()):
+        raise pytest.UsageError("; ".join(problems))
+    namespaces.isolate()
+    # The daemon's unprivileged processes must be able to reach their state directory.
+    os.umask(0o022)
+    # Being told to stop must clean up as Ctrl-C does. Setting SIGINT also undoes a parent
+    # shell's ignoring of it, which the commands under test would inherit.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+
+
+@contextlib.contextmanager
+def _time_limit(item):
+    marker = item.get_closest_marker("timeout")
+    seconds = marker.args[0] if marker else 2 * tier.PATIENCE
+    signal.signal(signal.SIGALRM, lambda *_: pytest.fail(f"not done after {seconds} s"))
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_setup(item):
+    _log_offsets.update({log: log.stat().st_size for log in _log_offsets})
+    with _time_limit(item):
+        yield
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_call(item):
+    with _time_limit(item):
+        yield
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_teardown(item):
+    with _time_limit(item):
+        yield
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport():
+    report = (yield).get_result()
+    if report.skipped:
+        report.outcome, report.longrepr = "failed", "this suite allows no skips"
+    if report.failed:
+        for log, offset in _log_offsets.items():
+            lines = log.read_bytes()[offset:].decode(errors="replace").splitlines()
+            if lines:
+                title = f"log of the {log.parent.name} daemon"
+                report.sections.append((title, "\n".join(lines[-LOG_TAIL_LINES:])))
+
+
+@pytest.fixture(scope="session")
+def workspace():
+    # Not /tmp, which is often in memory and mounted without the devices that a jail needs.
+    path = Path(tempfile.mkdtemp(prefix="bw-", dir=os.environ.get("TMPDIR", "/var/tmp")))
+    path.chmod(0o755)
+    yield path
+    _log_offsets.clear()
+    shutil.rmtree(path)
+
+
+@pytest.fixture
+def scratch(workspace):
+    """An empty directory that any user can read."""
+    path = Path(tempfile.mkdtemp(dir=workspace))
+    path.chmod(0o755)
+    return path
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _outside(workspace):
+    outside = Outside(workspace / "outside")
+    yield outside
+    outside.neighbour.close()
+
+
+@pytest.fixture
+def outside(_outside):
+    """The resolvers and servers, with nothing recorded yet."""
+    _outside.reset()
+    return _outside
+
+
+@pytest.fixture(scope="session")
+def daemon(workspace, _outside):
+    egress = _outside.egress_settings() | {
+        "deny": ["banned.corp.example.com"],
+        "sets": {"mirrors": ["git.corp.example.com", "packages.corp.example.com"]},
+    }
+    daemon = Daemon(workspace / "shared", egress=egress, pool={"base": {"min": 1, "max": 1}})
+    _log_offsets[daemon.log] = 0
+    try:
+        daemon.start()
+        yield daemon
+    finally:
+        daemon.wipe()
+
+
+@pytest.fixture(scope="session")
+def api(daemon):
+    return daemon.api
+
+
+@pytest.fixture(scope="session")
+def box(api):
+    """A sandbox with no policy."""
+    with api.create(ttl_seconds=None) as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def create(api):
+    """Creates sandboxes that are destroyed after the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **fields: stack.enter_context(api.create(**fields))
+
+
+@pytest.fixture(scope="session")
+def _own_daemon(workspace, _outside):
+    daemon = Daemon(workspace / "own", egress=_outside.egress_settings())
+    _log_offsets[daemon.log] = 0
+    yield daemon
+    daemon.wipe()
+
+
+@pytest.fixture
+def own_daemon(_own_daemon):
+    """A daemon for this test to start. It has no pool unless asked, and earlier tests' records."""
+    _own_daemon.configure()
+    yield _own_daemon
+    _own_daemon.reset()
+
+
+@pytest.fixture
+def cli(scratch, api):
+    return Cli(scratch, BLASTWALL_URL=api.url, BLASTWALL_API_KEY=api.key)
+
+
+@pytest.fixture
+def unconfigured_cli(scratch):
+    return Cli(scratch)

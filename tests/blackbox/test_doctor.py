@@ -1,0 +1,46 @@
+"""What a host is told when it can, or cannot, run guests."""
+
+import shutil
+
+from harness.namespaces import WITHOUT_KVM
+
+
+def failures(result):
+    checks = result.json(code=1)["checks"]
+    failed = {check["name"]: check for check in checks if check["status"] == "failed"}
+    assert all(check["detail"] and check["fix"] for check in failed.values())
+    return failed
+
+
+def test_firecracker_is_the_default_and_is_refused_where_it_cannot_run(
+    own_daemon, unconfigured_cli
+):
+    own_daemon.configure(vmm=None)
+    result = unconfigured_cli("serve", "--config", own_daemon.config, mounts=WITHOUT_KVM)
+    result.refusal("--vmm qemu")
+    assert "kvm" in result.stderr.lower()
+
+
+def test_doctor_names_unusable_kvm_and_its_fix(scratch, unconfigured_cli):
+    arguments = ["doctor", "--quick", "--vmm", "firecracker", "--state-dir", scratch / "state"]
+    assert "kvm" in failures(unconfigured_cli(*arguments, "--json", mounts=WITHOUT_KVM))
+    plain = unconfigured_cli(*arguments, mounts=WITHOUT_KVM).expect(1)
+    assert "--vmm qemu" in plain.stdout.decode() + plain.stderr
+
+
+def test_doctor_names_a_missing_tool_and_an_unfit_disk(own_daemon, scratch, unconfigured_cli):
+    mounts = f"mount -t tmpfs -o ro tmpfs {scratch}; mount --bind /dev/null {shutil.which('nft')}"
+    arguments = ["--config", own_daemon.config, "--state-dir", scratch / "state"]
+    failed = failures(unconfigured_cli("doctor", "--quick", "--json", *arguments, mounts=mounts))
+    assert failed.keys() == {"tools", "disk"}
+    assert "nftables" in failed["tools"]["fix"]
+
+
+def test_doctor_boots_and_restores_a_guest_beside_a_running_daemon(daemon, box, unconfigured_cli):
+    arguments = ["doctor", "--json", "--config", daemon.config]
+    quick = unconfigured_cli(*arguments, "--quick").json()["checks"]
+    full = unconfigured_cli(*arguments).json()["checks"]
+    more = [check for check in full if check["name"] not in {x["name"] for x in quick}]
+    assert {check["status"] for check in more} == {"ok"}
+    assert "restore" in str(more)
+    assert box.run("echo undisturbed") == "undisturbed\n"
