@@ -1,1 +1,110 @@
-fn main() {}
+//! The `blastwall` binary.
+//! No thread or runtime exists before a command is dispatched, because `serve` forks.
+
+mod client;
+mod commands;
+mod connection;
+mod console;
+mod failure;
+mod options;
+mod policy_file;
+mod private_daemon;
+mod process;
+mod setup;
+mod signals;
+mod transfer;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand};
+
+use commands::{cp, create, exec, inspect, ls, rm, run};
+use process::PLATFORM_FAILED;
+
+const EXAMPLES: &str = "\
+Examples:
+  blastwall setup
+  blastwall run -- python3 -c 'print(6 * 7)'
+  blastwall run --dir . --allow example.com -- make test
+
+Clients find the daemon through BLASTWALL_URL and BLASTWALL_API_KEY, then through
+~/.config/blastwall/config.toml, which `setup` writes.";
+
+/// Run unvetted code in microVMs that reach only what you allow
+#[derive(Parser)]
+#[command(name = "blastwall", version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Prepare this host, start the daemon and configure this user
+    Setup(setup::Args),
+    /// Run a command in a new sandbox, then destroy the sandbox
+    Run(Box<run::Args>),
+    /// Create a sandbox and print its id
+    Create(create::Args),
+    /// List sandboxes
+    #[command(visible_alias = "list")]
+    Ls(ls::Args),
+    /// Show a sandbox's state, size, policy and ending
+    Inspect(inspect::Args),
+    /// Run a command in an existing sandbox
+    Exec(exec::Args),
+    /// Copy files and directories into or out of a sandbox
+    Cp(cp::Args),
+    /// Destroy sandboxes
+    Rm(rm::Args),
+}
+
+fn main() -> ExitCode {
+    // These pass on a command's own exit code, so their failures must not look like one.
+    let wraps_command =
+        std::env::args_os().nth(1).is_some_and(|name| name == "run" || name == "exec");
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return ExitCode::from(match (error.use_stderr(), wraps_command) {
+                (false, _) => 0,
+                (true, true) => PLATFORM_FAILED,
+                (true, false) => 2,
+            });
+        }
+    };
+    ExitCode::from(match dispatch(cli.command) {
+        Ok(code) => code,
+        Err(error) if error.is::<console::Closed>() => signals::exit_code(signals::PIPE),
+        Err(error) => {
+            failure::report(&error);
+            if wraps_command { PLATFORM_FAILED } else { 1 }
+        }
+    })
+}
+
+fn dispatch(command: Command) -> Result<u8> {
+    match command {
+        Command::Setup(args) => block_on(setup::main(args)),
+        Command::Run(args) => block_on(run::main(*args)),
+        Command::Create(args) => block_on(create::main(args)),
+        Command::Ls(args) => block_on(ls::main(args)),
+        Command::Inspect(args) => block_on(inspect::main(args)),
+        Command::Exec(args) => block_on(exec::main(args)),
+        Command::Cp(args) => block_on(cp::main(args)),
+        Command::Rm(args) => block_on(rm::main(args)),
+    }
+}
+
+fn block_on(command: impl Future<Output = Result<u8>>) -> Result<u8> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .context("cannot start the async runtime")?;
+    let result = runtime.block_on(command);
+    // A read of a stdin that never closes cannot be cancelled, and must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}

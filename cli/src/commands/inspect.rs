@@ -1,0 +1,63 @@
+//! `blastwall inspect`.
+
+use anyhow::{Context, Result};
+use blastwall_protocol::rest::{Sandbox, Timestamp};
+use chrono::SecondsFormat;
+
+use crate::connection::Connection;
+use crate::console::{self, wire_name};
+use crate::options::show_labels;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The sandbox's id, or a unique start or end of it
+    id: String,
+    /// Print the API's own JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub async fn main(args: Args) -> Result<u8> {
+    let client = args.connection.client().await?;
+    let id = client.resolve(&args.id).await?;
+    let answer: serde_json::Value = client.get(&format!("sandboxes/{id}")).await?;
+    if args.json {
+        console::print_json(&answer)?;
+    } else {
+        let sandbox = serde_json::from_value(answer).context("cannot read the daemon's answer")?;
+        console::print_table(&rows(sandbox))?;
+    }
+    Ok(0)
+}
+
+fn rows(sandbox: Sandbox) -> Vec<[String; 2]> {
+    let time = |at: Timestamp| at.to_rfc3339_opts(SecondsFormat::Secs, true);
+    let ended = sandbox.ended.map(|ended| {
+        let (reason, cause) = (wire_name(ended.reason), wire_name(ended.cause));
+        let detail = ended.detail.map(|detail| format!(": {detail}")).unwrap_or_default();
+        format!("{}, {reason}, caused by the {cause}{detail}", time(ended.at))
+    });
+    let egress = sandbox.policy.egress;
+    let fields = [
+        ("Id", sandbox.id),
+        ("State", wire_name(sandbox.state)),
+        ("Template", sandbox.template),
+        ("Snapshot", sandbox.snapshot_id.unwrap_or_default()),
+        ("Isolation", wire_name(sandbox.isolation)),
+        ("Started from", wire_name(sandbox.started_from)),
+        ("Booted because", sandbox.boot_reason.unwrap_or_default()),
+        ("vCPUs", sandbox.vcpus.to_string()),
+        ("Memory", format!("{} MiB", sandbox.memory_mib)),
+        ("Disk", format!("{} MiB", sandbox.disk_mib)),
+        ("Created", time(sandbox.created_at)),
+        ("Expires", sandbox.expires_at.filter(|_| ended.is_none()).map(time).unwrap_or_default()),
+        ("Ended", ended.unwrap_or_default()),
+        ("Labels", show_labels(&sandbox.labels)),
+        ("Allow", if egress.allow.is_empty() { "nothing".into() } else { egress.allow.join(", ") }),
+        ("Deny", egress.deny.join(", ")),
+    ];
+    let known = fields.into_iter().filter(|(_, value)| !value.is_empty());
+    known.map(|(name, value)| [format!("{name}:"), value]).collect()
+}

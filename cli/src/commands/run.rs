@@ -1,0 +1,185 @@
+//! `blastwall run`. Every way out destroys the sandbox, and if this process is killed, the
+//! sandbox's short deadline does.
+
+use std::convert::Infallible;
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use blastwall_protocol::rest::{CreateSandbox, Isolation, Sandbox};
+use tokio::time::{sleep, timeout};
+
+use crate::client::{ApiError, Client};
+use crate::connection::{Connection, Target};
+use crate::console::note;
+use crate::failure::hinted;
+use crate::options::{CommandOptions, SandboxOptions, Vmm};
+use crate::private_daemon::{self, PrivateDaemon, PrivateOptions};
+use crate::process::{self, Owner};
+use crate::signals::{Signals, exit_code};
+use crate::transfer::Files;
+
+const LEASE: Duration = Duration::from_secs(60);
+const RENEWAL: Duration = Duration::from_secs(15);
+const CLEANUP_LIMIT: Duration = Duration::from_secs(30);
+/// Relative to the user's home.
+const PROJECT: &str = "project";
+const JOIN_ATTEMPTS: u32 = 3;
+
+const HELP: &str = "\
+Examples:
+  blastwall run -- python3 -c 'print(6 * 7)'
+  blastwall run --dir . --allow '*.example.com' --timeout 10m -c 'make && make test'
+  blastwall run -- sort < names.txt
+
+Exits with the command's own code, or 124 on timeout, 125 when Blastwall failed, 126 when the
+command cannot be run, 127 when it is not found, and 128+N on signal N.";
+
+#[derive(clap::Args)]
+#[command(after_help = HELP)]
+pub struct Args {
+    /// Upload this directory to ~/project, and run there
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    #[command(flatten)]
+    command: CommandOptions,
+    #[command(flatten)]
+    sandbox: SandboxOptions,
+    #[command(flatten)]
+    private: PrivateOptions,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub async fn main(args: Args) -> Result<u8> {
+    let (mut signals, mut daemon) = (Signals::catch()?, None);
+    let result = run(args, &mut signals, &mut daemon).await;
+    if let Some(daemon) = daemon {
+        let _ = signals.race(daemon.release()).await;
+    }
+    result
+}
+
+async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemon>) -> Result<u8> {
+    let mut exec = args.command.request()?;
+    let mut request = args.sandbox.request()?;
+    request.ttl_seconds = Some(Some(LEASE.as_secs()));
+    if let Some(dir) = &args.dir {
+        std::fs::read_dir(dir).with_context(|| format!("cannot read --dir {}", dir.display()))?;
+        let cwd = exec.cwd.map(|cwd| Path::new(PROJECT).join(cwd).display().to_string());
+        exec.cwd = Some(cwd.unwrap_or(PROJECT.to_owned()));
+    }
+
+    let (target, mut attempts) = (args.connection.target()?, 0);
+    let (client, sandbox) = loop {
+        let client = match &target {
+            Target::Configured(client) => client.clone(),
+            Target::Local(state) => {
+                match signals
+                    .race(private_daemon::join_or_start(state, &args.private, daemon))
+                    .await
+                {
+                    Ok(client) => client?,
+                    Err(signal) => return Ok(exit_code(signal)),
+                }
+            }
+        };
+        attempts += 1;
+        let joined = matches!(target, Target::Local(_)) && daemon.is_none();
+        match create(&client, &request, signals).await {
+            Ok(Ok(sandbox)) => break (client, sandbox),
+            // Another run's private daemon can exit just after it was found.
+            Ok(Err(error))
+                if joined && attempts < JOIN_ATTEMPTS && has_left(&client, &error).await => {}
+            Ok(Err(error)) => return Err(error),
+            Err(signal) => return Ok(exit_code(signal)),
+        }
+    };
+
+    let work = async {
+        if daemon.is_none() {
+            check_foreign_daemon(&args.private, &client, sandbox.isolation)?;
+        }
+        if let Some(dir) = &args.dir {
+            let user = args.command.user.as_deref();
+            let files = Files { client: &client, sandbox: &sandbox.id, user };
+            match signals.race(files.upload_tree(dir, None, Path::new(PROJECT))).await {
+                Ok(uploaded) => {
+                    uploaded.with_context(|| format!("cannot upload {}", dir.display()))?
+                }
+                Err(signal) => return Ok(exit_code(signal)),
+            }
+        }
+        let owner = Owner::Run { private_daemon: daemon.is_some() };
+        process::run(&client, &sandbox.id, exec, &args.command, owner, signals).await
+    };
+    let result = tokio::select! {
+        result = work => result,
+        never = keep_alive(&client, &sandbox.id) => match never {},
+    };
+    destroy(&client, &sandbox.id).await;
+    result
+}
+
+/// Hanging up would not cancel a create, so after a signal its answer is awaited and destroyed.
+async fn create(
+    client: &Client,
+    request: &CreateSandbox,
+    signals: &mut Signals,
+) -> Result<Result<Sandbox>, i32> {
+    let mut creating = pin!(client.create(request));
+    let interrupted = signals.race(&mut creating).await;
+    if interrupted.is_err() {
+        note("note", "waiting for the sandbox so as to destroy it; press Ctrl-C again to leave");
+        match signals.race(timeout(CLEANUP_LIMIT, creating)).await {
+            Ok(Ok(Ok(sandbox))) => destroy(client, &sandbox.id).await,
+            Ok(Ok(Err(_))) => {}
+            _ => note("warning", "the sandbox will expire a minute after it has started"),
+        }
+    }
+    interrupted
+}
+
+async fn has_left(client: &Client, error: &anyhow::Error) -> bool {
+    let status = error.downcast_ref::<ApiError>().and_then(ApiError::status);
+    matches!(status, None | Some(503)) && !client.probe("readyz").await
+}
+
+async fn keep_alive(client: &Client, id: &str) -> Infallible {
+    let mut pause = RENEWAL;
+    loop {
+        sleep(pause).await;
+        // A lasting failure shows in the command's output stream, which reports it.
+        let renewed = client.extend(id, LEASE).await.is_ok();
+        pause = if renewed { RENEWAL } else { RENEWAL / 5 };
+    }
+}
+
+async fn destroy(client: &Client, id: &str) {
+    let cause = match timeout(CLEANUP_LIMIT, client.destroy(id)).await {
+        Ok(Ok(())) => return,
+        Ok(Err(error)) => error.to_string(),
+        Err(_) => "the daemon did not answer".to_owned(),
+    };
+    note("warning", format!("cannot destroy sandbox {id}, which expires within a minute: {cause}"));
+}
+
+/// Flags for a private daemon cannot change one that was already there.
+fn check_foreign_daemon(asked: &PrivateOptions, client: &Client, actual: Isolation) -> Result<()> {
+    let url = client.url();
+    if !asked.allow_private.is_empty() {
+        note("warning", format!("--allow-private has no effect on the running daemon at {url}"));
+    }
+    match asked.vmm {
+        Some(Vmm::Firecracker) if actual != Isolation::Kvm => Err(hinted(
+            format!("--vmm firecracker was asked for, but the daemon at {url} does not use it"),
+            "restart that daemon with `--vmm firecracker`, or use another one",
+        )),
+        Some(Vmm::Qemu) if actual != Isolation::Emulated => {
+            note("warning", format!("--vmm qemu has no effect: the daemon at {url} uses KVM"));
+            Ok(())
+        }
+        _ => Ok(()),
+    }
+}

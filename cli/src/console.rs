@@ -1,0 +1,169 @@
+//! Standard input, output and error.
+//! Data goes to stdout and all else to stderr. Only a command's own output and copied files are
+//! written raw: in any other text, the characters that steer a terminal are escaped.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use futures::Stream;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::stdio;
+use serde::Serialize;
+
+/// The reader has gone, as `head` does. That ends a command without a message.
+#[derive(Debug, thiserror::Error)]
+#[error("the output was closed")]
+pub struct Closed;
+
+fn steers_terminal(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+pub fn escape(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if steers_terminal(c) { escaped.extend(c.escape_default()) } else { escaped.push(c) }
+    }
+    escaped
+}
+
+/// One word of a POSIX shell line.
+pub fn shell_quote(word: &str) -> String {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "-_.:/@=".contains(c);
+    if !word.is_empty() && word.chars().all(plain) {
+        word.to_owned()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}
+
+/// Writes `kind: text` to stderr.
+pub fn note(kind: &str, text: impl AsRef<str>) {
+    say(format!("{kind}: {}", text.as_ref()));
+}
+
+/// Writes a line to stderr. A failure to do so has nowhere to be reported.
+pub fn say(text: impl AsRef<str>) {
+    let _ = write(stdio::stderr(), format!("{}\n", escape(text.as_ref())).as_bytes());
+}
+
+pub fn print(line: &str) -> Result<()> {
+    write(stdio::stdout(), format!("{}\n", escape(line)).as_bytes())
+}
+
+pub fn print_json(value: &impl Serialize) -> Result<()> {
+    write(stdio::stdout(), json(value)?.as_bytes())
+}
+
+/// JSON itself escapes only the ASCII controls.
+fn json(value: &impl Serialize) -> Result<String> {
+    let mut text = String::new();
+    for c in serde_json::to_string_pretty(value)?.chars().chain(['\n']) {
+        if c != '\n' && steers_terminal(c) {
+            text.push_str(&format!("\\u{:04x}", u32::from(c)));
+        } else {
+            text.push(c);
+        }
+    }
+    Ok(text)
+}
+
+pub fn print_table<const N: usize>(rows: &[[String; N]]) -> Result<()> {
+    table(rows).iter().try_for_each(|line| print(line))
+}
+
+fn table<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| escape(&row[column]).chars().count()).max().unwrap_or(0)
+    });
+    let line = |row: &[String; N]| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{:width$}", escape(cell)));
+        cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect()
+}
+
+/// The name that the API gives to an enum's value.
+pub fn wire_name(value: impl Serialize) -> String {
+    match serde_json::to_value(value) {
+        Ok(serde_json::Value::String(name)) => name,
+        _ => "unknown".to_owned(),
+    }
+}
+
+/// Writes exact bytes on another thread, so that a slow reader does not delay signal handling.
+pub async fn write_raw(fd: BorrowedFd<'static>, bytes: Bytes) -> Result<()> {
+    tokio::task::spawn_blocking(move || write(fd, &bytes)).await?
+}
+
+fn write(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> Result<()> {
+    while !bytes.is_empty() {
+        match blocking(fd, PollFlags::OUT, || rustix::io::write(fd, bytes)) {
+            Ok(written) => bytes = &bytes[written..],
+            Err(Errno::PIPE) => return Err(Closed.into()),
+            Err(error) => return Err(error).context("cannot write the output"),
+        }
+    }
+    Ok(())
+}
+
+/// Standard input, read a bounded distance ahead.
+pub fn read_stdin() -> impl Stream<Item = io::Result<Bytes>> + Send + 'static {
+    let (sender, mut receiver) = tokio::sync::mpsc::channel(16);
+    tokio::task::spawn_blocking(move || {
+        let (fd, mut buffer) = (stdio::stdin(), vec![0; 64 << 10]);
+        loop {
+            let chunk = match blocking(fd, PollFlags::IN, || rustix::io::read(fd, &mut buffer[..]))
+            {
+                Ok(0) => return,
+                Ok(length) => Ok(Bytes::copy_from_slice(&buffer[..length])),
+                Err(error) => Err(io::Error::from(error)),
+            };
+            let failed = chunk.is_err();
+            if sender.blocking_send(chunk).is_err() || failed {
+                return;
+            }
+        }
+    });
+    futures::stream::poll_fn(move |context| receiver.poll_recv(context))
+}
+
+/// Some parents, Node.js among them, hand down descriptors in non-blocking mode.
+fn blocking(
+    fd: BorrowedFd<'_>,
+    ready: PollFlags,
+    mut call: impl FnMut() -> Result<usize, Errno>,
+) -> Result<usize, Errno> {
+    loop {
+        match call() {
+            Err(Errno::INTR) => {}
+            Err(Errno::AGAIN) => match poll(&mut [PollFd::new(&fd, ready)], None) {
+                Ok(_) | Err(Errno::INTR) => {}
+                Err(error) => return Err(error),
+            },
+            result => return result,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tables_align_and_escape() {
+        let rows = [["ID", "LABELS"], ["é\x1b", "a\nb\u{202e}"]].map(|row| row.map(String::from));
+        assert_eq!(table(&rows), ["ID       LABELS", r"é\u{1b}  a\nb\u{202e}"]);
+    }
+
+    #[test]
+    fn json_keeps_its_value_without_raw_controls() {
+        let value = "a\x1b\u{9b}\x7f\n";
+        let text = json(&value).unwrap();
+        assert_eq!(text, "\"a\\u001b\\u009b\\u007f\\n\"\n");
+        assert_eq!(serde_json::from_str::<String>(&text).unwrap(), value);
+    }
+}

@@ -1,0 +1,206 @@
+//! Flags that several commands share, and the parsers of their values.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use blastwall_protocol::rest::{CreateSandbox, Exec, Policy};
+
+use crate::failure::hinted;
+use crate::policy_file;
+
+pub type Pair = (String, String);
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Vmm {
+    /// Hardware isolation; needs KVM
+    Firecracker,
+    /// Software emulation, which is not a security boundary
+    Qemu,
+}
+
+impl Vmm {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Firecracker => "firecracker",
+            Self::Qemu => "qemu",
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sandbox")]
+pub struct SandboxOptions {
+    /// Template to start from [default: base]
+    #[arg(long, value_name = "NAME")]
+    template: Option<String>,
+    /// Virtual CPUs [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    vcpus: Option<u32>,
+    /// Memory, in MiB or with a unit such as 2G [default: 1G]
+    #[arg(short, long, value_name = "SIZE", value_parser = mebibytes)]
+    memory: Option<u32>,
+    /// Disk space, in MiB or with a unit [default: 10G]
+    #[arg(long, value_name = "SIZE", value_parser = mebibytes)]
+    disk: Option<u32>,
+    /// Let the sandbox reach a name, *.wildcard, HOST:PORT, address range or @set (repeatable)
+    #[arg(long, value_name = "RULE")]
+    allow: Vec<String>,
+    /// Refuse a destination even where a rule allows it (repeatable)
+    #[arg(long, value_name = "RULE")]
+    deny: Vec<String>,
+    /// Policy file in TOML or JSON, to which --allow and --deny add
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// Label the sandbox (repeatable)
+    #[arg(short, long, value_name = "KEY=VALUE", value_parser = label)]
+    label: Vec<Pair>,
+}
+
+impl SandboxOptions {
+    pub fn request(self) -> Result<CreateSandbox> {
+        let mut policy = self.policy.as_deref().map(policy_file::read).transpose()?;
+        if !(self.allow.is_empty() && self.deny.is_empty()) {
+            let egress = &mut policy.get_or_insert_with(Policy::default).egress;
+            egress.allow.extend(self.allow);
+            egress.deny.extend(self.deny);
+        }
+        Ok(CreateSandbox {
+            template: self.template,
+            vcpus: self.vcpus,
+            memory_mib: self.memory,
+            disk_mib: self.disk,
+            labels: self.label.into_iter().collect(),
+            policy,
+            ..CreateSandbox::default()
+        })
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Command")]
+pub struct CommandOptions {
+    /// Run a shell line in place of COMMAND
+    #[arg(short = 'c', long, value_name = "LINE", conflicts_with = "command")]
+    shell: Option<String>,
+    /// Set a variable; NAME alone passes on your own value (repeatable)
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
+    env: Vec<Pair>,
+    /// User to run as [default: the template's]
+    #[arg(short, long, value_name = "NAME")]
+    pub user: Option<String>,
+    /// Working directory in the sandbox
+    #[arg(short = 'w', long, value_name = "PATH")]
+    cwd: Option<String>,
+    /// Kill the command after this long, such as 90s or 10m, and exit with 124
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    timeout: Option<Duration>,
+    /// Forward standard input even when it is a terminal
+    #[arg(short, long)]
+    pub interactive: bool,
+    /// Print the result and the output as one JSON object at the end
+    #[arg(long)]
+    pub json: bool,
+    /// The program and its arguments, which no shell interprets
+    #[arg(trailing_var_arg = true, help_heading = "Arguments")]
+    command: Vec<String>,
+}
+
+impl CommandOptions {
+    pub fn request(&self) -> Result<Exec> {
+        if self.shell.is_none() && self.command.is_empty() {
+            return Err(hinted(
+                "no command was given",
+                "put a program after `--`, or give a shell line with `-c`",
+            ));
+        }
+        Ok(Exec {
+            command: self.shell.clone(),
+            argv: self.shell.is_none().then(|| self.command.clone()),
+            env: self.env.iter().cloned().collect(),
+            cwd: self.cwd.clone(),
+            user: self.user.clone(),
+            timeout_seconds: self.timeout.map(|timeout| timeout.as_secs_f64()),
+            ..Exec::default()
+        })
+    }
+}
+
+pub fn label(text: &str) -> Result<Pair, String> {
+    match text.split_once('=') {
+        Some((key, value)) if !key.is_empty() => Ok((key.to_owned(), value.to_owned())),
+        _ => Err("write a label as KEY=VALUE".to_owned()),
+    }
+}
+
+pub fn show_labels(labels: &BTreeMap<String, String>) -> String {
+    labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", ")
+}
+
+pub fn variable(text: &str) -> Result<Pair, String> {
+    match text.split_once('=') {
+        Some(("", _)) => Err("the variable has no name".to_owned()),
+        Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
+        None => match std::env::var(text) {
+            Ok(value) => Ok((text.to_owned(), value)),
+            Err(std::env::VarError::NotPresent) => {
+                Err("it is not set here; export it, or write NAME=VALUE".to_owned())
+            }
+            Err(_) => Err("its value is not UTF-8".to_owned()),
+        },
+    }
+}
+
+/// A bare number counts seconds.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let parsed = match text.trim().parse::<f64>() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(&text.trim().to_lowercase()).ok(),
+    };
+    parsed
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| "expected a time above zero, such as 90s, 10m or 1h30m".to_owned())
+}
+
+/// Every unit is binary, as it is for Docker and QEMU.
+fn mebibytes(text: &str) -> Result<u32, String> {
+    let text = text.trim().to_lowercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let scale = match unit {
+        "" | "m" | "mb" | "mi" | "mib" => 1.0,
+        "g" | "gb" | "gi" | "gib" => 1024.0,
+        "t" | "tb" | "ti" | "tib" => 1024.0 * 1024.0,
+        _ => return Err("the unit must be M, G or T, as in 512M or 2G".to_owned()),
+    };
+    match number.trim().parse::<f64>().map(|number| number * scale) {
+        Ok(size) if size > f64::from(u32::MAX) => Err("the size is too large".to_owned()),
+        Ok(size) if size >= 1.0 => Ok(size.ceil() as u32),
+        _ => Err("expected a size of at least 1 MiB, such as 512M or 2G".to_owned()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes() {
+        for (text, size) in [("512", 512), ("2G", 2048), (" 1.5 GiB", 1536), ("1t", 1 << 20)] {
+            assert_eq!(mebibytes(text), Ok(size));
+        }
+        for text in ["", "0", "-1", "G", "1K", "nan", "99999T"] {
+            assert!(mebibytes(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn durations() {
+        for (text, millis) in [("0.5", 500), ("10M", 600_000), ("1m30s", 90_000)] {
+            assert_eq!(duration(text), Ok(Duration::from_millis(millis)));
+        }
+        for text in ["", "0", "-1", "inf", "soon"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Policy files, and the reading of any TOML file that a person wrote.
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use blastwall_protocol::rest::Policy;
+use serde::de::DeserializeOwned;
+
+const MAX_BYTES: u64 = 1 << 20;
+
+pub fn read(path: &Path) -> Result<Policy> {
+    let policy = read_text(path).and_then(|text| parse(&text));
+    policy.with_context(|| format!("cannot use the policy file {}", path.display()))
+}
+
+/// The content decides the format, since a pipe has no extension. No TOML starts with a brace.
+fn parse(text: &str) -> Result<Policy> {
+    if text.trim_start().starts_with('{') { Ok(serde_json::from_str(text)?) } else { toml(text) }
+}
+
+/// The file's text, without a byte order mark.
+pub fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_BYTES, "it is larger than 1 MiB");
+    let text = String::from_utf8(bytes).map_err(|_| anyhow!("it is not saved as UTF-8"))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// An error names the line but does not quote it, since it may hold a key.
+pub fn toml<T: DeserializeOwned>(text: &str) -> Result<T> {
+    toml::from_str(text).map_err(|error| {
+        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+        anyhow!("{} at line {}", error.message().trim(), before.matches('\n').count() + 1)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_formats_are_read_as_editors_save_them() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for text in ["[egress]\r\nallow = ['a.test']\r\n", r#"{"egress": {"allow": ["a.test"]}}"#] {
+            std::fs::write(&file, format!("\u{feff}{text}")).unwrap();
+            assert_eq!(read(file.path()).unwrap().egress.allow, ["a.test"]);
+        }
+    }
+
+    #[test]
+    fn errors_name_the_key_and_the_line() {
+        for text in ["[egress]\n\nalow = []", "{\"egress\":\n{\n\"alow\": []}}"] {
+            let error = parse(text).unwrap_err().to_string();
+            assert!(error.contains("alow") && error.contains("line 3"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Runs a command in a sandbox as though it were local: its input, output, signals and exit code.
+
+mod blocked;
+mod ending;
+mod input;
+mod sink;
+
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::Result;
+use blastwall_protocol::rest::{Exec, Exit, OutputEvent, SendSignal, Signal};
+use futures::stream::{FuturesUnordered, StreamExt};
+use reqwest::Method;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use crate::client::{Client, Output, encode};
+use crate::console;
+use crate::options::CommandOptions;
+use crate::signals::{self, Signals};
+use sink::Sink;
+
+pub const PLATFORM_FAILED: u8 = 125;
+/// What a command gets to clean up in, after a signal.
+const GRACE: Duration = Duration::from_secs(3);
+/// So that a command which ignores signals cannot hold the terminal.
+const SIGNALS_TO_DETACH: u32 = 3;
+
+/// Whose sandbox it is, which decides what a signal ends and what a hint can suggest.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Owner {
+    /// `exec`: the sandbox was there before, and stays.
+    Other,
+    /// `run`: the caller destroys the sandbox next.
+    Run { private_daemon: bool },
+}
+
+struct Process<'a> {
+    client: &'a Client,
+    sandbox: &'a str,
+    /// Known once it has started.
+    id: watch::Sender<Option<String>>,
+}
+
+/// Returns the exit code for this client.
+pub async fn run(
+    client: &Client,
+    sandbox: &str,
+    mut exec: Exec,
+    options: &CommandOptions,
+    owner: Owner,
+    signals: &mut Signals,
+) -> Result<u8> {
+    exec.open_stdin = input::is_wanted(options.interactive);
+    let process = Process { client, sandbox, id: watch::Sender::new(None) };
+    let closed = Notify::new();
+    let mut output = pin!(process.show(&exec, Sink::new(options.json), &closed));
+    let mut input = pin!(async {
+        if exec.open_stdin
+            && let Err(error) = input::forward(&process).await
+        {
+            // If the sandbox has ended, the output is about to say why.
+            sleep(GRACE).await;
+            return error;
+        }
+        std::future::pending().await
+    });
+    let mut deliveries = FuturesUnordered::new();
+    let (mut stopped_by, mut received, mut deadline) = (None, 0, None);
+    let exit = loop {
+        tokio::select! {
+            biased;
+            signal = signals.next() => {
+                received += 1;
+                if owner != Owner::Other {
+                    if stopped_by.is_some() {
+                        break None;
+                    }
+                    (stopped_by, deadline) = (Some(signal), Some(Instant::now() + GRACE));
+                } else if received == SIGNALS_TO_DETACH {
+                    console::note("warning", "the command may still be running in the sandbox");
+                    return Ok(signals::exit_code(signal));
+                }
+                deliveries.push(process.signal(signal));
+            }
+            () = closed.notified(), if stopped_by.is_none() => {
+                (stopped_by, deadline) = (Some(signals::PIPE), Some(Instant::now() + GRACE / 3));
+                deliveries.push(process.signal(signals::PIPE));
+            }
+            Some(()) = deliveries.next() => {}
+            () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {
+                break None;
+            }
+            error = &mut input => {
+                process.abandon(owner).await;
+                return Err(error);
+            }
+            exit = &mut output => break Some(exit?),
+        }
+    };
+    let code = match &exit {
+        Some(exit) => {
+            ending::explain(exit, &exec, owner);
+            blocked::explain(&exit.blocked, owner).iter().for_each(console::say);
+            ending::exit_code(exit)
+        }
+        None => {
+            process.abandon(owner).await;
+            PLATFORM_FAILED
+        }
+    };
+    Ok(stopped_by.map_or(code, signals::exit_code))
+}
+
+impl Process<'_> {
+    async fn show(&self, exec: &Exec, mut sink: Sink, closed: &Notify) -> Result<Exit> {
+        let mut output = Output::new(self.client, self.sandbox, exec)?;
+        loop {
+            match output.next().await? {
+                OutputEvent::Start { process_id } => drop(self.id.send_replace(Some(process_id))),
+                OutputEvent::Exit(exit) => {
+                    sink.finish(self.id.borrow().clone().unwrap_or_default(), &exit)?;
+                    return Ok(exit);
+                }
+                event => match sink.take(event).await {
+                    Err(error) if error.is::<console::Closed>() => {
+                        closed.notify_one();
+                        // Lets the closure be seen before an exit that has already arrived.
+                        tokio::task::yield_now().await;
+                    }
+                    result => result?,
+                },
+            }
+        }
+    }
+
+    /// Waits for the process to start.
+    async fn route(&self, action: &str) -> String {
+        let mut id = self.id.subscribe();
+        let id = id.wait_for(Option::is_some).await.ok().and_then(|id| id.clone());
+        format!("sandboxes/{}/processes/{}/{action}", self.sandbox, encode(id.unwrap_or_default()))
+    }
+
+    async fn signal(&self, number: i32) {
+        let request = self.client.request(Method::POST, &self.route("signal").await);
+        let request = request.json(&SendSignal { signal: Signal::Number(number) });
+        match self.client.send(request.timeout(GRACE)).await {
+            // A conflict means that the process or its sandbox has ended already.
+            Err(error) if error.status() != Some(409) => {
+                console::note("warning", format!("cannot pass on signal {number}: {error}"));
+            }
+            _ => {}
+        }
+    }
+
+    /// Ends a process that nobody will read from again, unless its sandbox is about to go.
+    async fn abandon(&self, owner: Owner) {
+        if owner == Owner::Other {
+            let _ = timeout(GRACE, self.signal(signals::KILL)).await;
+        }
+    }
+}
