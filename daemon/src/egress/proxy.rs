@@ -48,7 +48,7 @@ async fn carry(guest: &Peer, ticket: &Ticket) -> io::Result<()> {
 }
 
 /// The client speaks first, so the server is not dialled for an opening that fails its check.
-async fn carry_web(guest: &Peer, ticket: &Ticket, cleared: &Cleared) -> io::Result<()> {
+pub async fn carry_web(guest: &Peer, ticket: &Ticket, cleared: &Cleared) -> io::Result<()> {
     let Opening { kind, bytes } = opening::read_web(guest, ticket).await?;
     if kind == Kind::Http {
         return Box::pin(http::serve(guest, bytes, None, ticket, cleared)).await;

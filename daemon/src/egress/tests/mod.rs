@@ -1,1 +1,10 @@
+//! Packets go only to a resolver and servers that each test starts on loopback. Any other address is
+//! put to the pure functions alone.
 
+mod addresses;
+mod connections;
+mod lookups;
+mod policy;
+mod record;
+mod requests;
+mod rig;
