@@ -1,0 +1,141 @@
+//! Adds the host's certificates to the image's trust stores, using no tool of the image.
+//!
+//! A certificate that a store already has is not added again, so a second boot writes nothing.
+
+use std::collections::HashSet;
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use crate::boot::mounts::make_directory;
+
+/// A link to the image's full bundle, so that certificates which a user installs later count too.
+pub const BUNDLE: &str = "/run/blastwall/ca-bundle.pem";
+
+/// The variables through which programs with a store of their own are pointed to [`BUNDLE`].
+pub const VARIABLES: [&str; 6] = [
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+];
+
+/// Only the host's certificates, for stores that the agent cannot write, such as Java's.
+const OWN_BUNDLE: &str = "run/blastwall/host-certificates.pem";
+
+/// The first is made when an image has none of them.
+const IMAGE_BUNDLES: [&str; 5] = [
+    "etc/ssl/certs/ca-certificates.crt",
+    "etc/pki/tls/certs/ca-bundle.crt",
+    "etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "etc/ssl/ca-bundle.pem",
+    "etc/ssl/cert.pem",
+];
+
+/// What distributions rebuild their bundles from. The first is always made, because its package
+/// may be installed later.
+const ANCHORS: [&str; 4] = [
+    "usr/local/share/ca-certificates",
+    "etc/pki/ca-trust/source/anchors",
+    "etc/pki/trust/anchors",
+    "etc/ca-certificates/trust-source/anchors",
+];
+
+const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
+const END: &str = "-----END CERTIFICATE-----";
+
+pub fn install(root: &Path, pem: &str) -> io::Result<()> {
+    let found = IMAGE_BUNDLES.iter().filter_map(|path| root.join(path).canonicalize().ok());
+    let mut bundles: Vec<PathBuf> = found.filter(|path| path.is_file()).collect();
+    if bundles.is_empty() {
+        bundles.push(root.join(IMAGE_BUNDLES[0]));
+    }
+    for bundle in &bundles {
+        extend(root, bundle, pem)?;
+    }
+    write(&root.join(OWN_BUNDLE), pem.as_bytes())?;
+    match symlink(&bundles[0], root.join(BUNDLE.trim_start_matches('/'))) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        linked => linked,
+    }
+}
+
+fn extend(root: &Path, bundle: &Path, pem: &str) -> io::Result<()> {
+    let mut contents = if bundle.is_file() { fs::read(bundle)? } else { Vec::new() };
+    let mut known: HashSet<_> = bodies(&String::from_utf8_lossy(&contents)).map(compact).collect();
+    let missing: Vec<_> = bodies(pem).filter(|body| known.insert(compact(body))).collect();
+    if missing.is_empty() && bundle.is_file() {
+        return Ok(());
+    }
+    if contents.last().is_some_and(|&last| last != b'\n') {
+        contents.push(b'\n');
+    }
+    for body in missing {
+        let certificate = format!("{BEGIN}{body}{END}\n");
+        anchor(root, &certificate)?;
+        contents.extend(certificate.bytes());
+    }
+    write(bundle, &contents)
+}
+
+fn anchor(root: &Path, certificate: &str) -> io::Result<()> {
+    let mut hasher = DefaultHasher::new();
+    certificate.hash(&mut hasher);
+    let name = format!("blastwall-{:016x}.crt", hasher.finish());
+    ANCHORS
+        .iter()
+        .filter(|&&directory| directory == ANCHORS[0] || root.join(directory).is_dir())
+        .try_for_each(|directory| write(&root.join(directory).join(&name), certificate.as_bytes()))
+}
+
+/// Whole or not at all: one cut-off certificate makes OpenSSL refuse the entire bundle.
+fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
+    path.parent().map_or(Ok(()), make_directory)?;
+    let partial = path.with_extension("partial");
+    fs::write(&partial, contents)?;
+    fs::rename(partial, path)
+}
+
+fn bodies(pem: &str) -> impl Iterator<Item = &str> {
+    pem.split(BEGIN).skip(1).filter_map(|rest| Some(rest.split_once(END)?.0))
+}
+
+fn compact(body: &str) -> String {
+    body.split_ascii_whitespace().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn certificate(body: &str) -> String {
+        format!("{BEGIN}\n{body}\n{END}\n")
+    }
+
+    fn bundle(root: &Path) -> String {
+        fs::read_to_string(root.join(&BUNDLE[1..])).unwrap()
+    }
+
+    #[test]
+    fn each_certificate_is_added_once() {
+        let root = tempfile::tempdir().unwrap();
+        let public = certificate("AAAA\r\nBBBB");
+        write(&root.path().join(IMAGE_BUNDLES[1]), public.trim_end().as_bytes()).unwrap();
+        for _ in 0..2 {
+            install(root.path(), &(certificate("AAAABBBB") + &certificate("CCCC"))).unwrap();
+        }
+        assert_eq!(bundle(root.path()), public + &certificate("CCCC"));
+        assert_eq!(fs::read_dir(root.path().join(ANCHORS[0])).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn an_empty_image_gets_a_bundle() {
+        let root = tempfile::tempdir().unwrap();
+        install(root.path(), &certificate("CCCC")).unwrap();
+        assert_eq!(bundle(root.path()), certificate("CCCC"));
+    }
+}
