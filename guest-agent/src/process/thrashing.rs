@@ -13,8 +13,9 @@ use super::cgroup::Workload;
 use crate::sys;
 use crate::usage::counter;
 
-/// Some task stalled for one second out of two. The kernel keeps no timer while nothing stalls.
-const TRIGGER: &[u8] = b"some 1000000 2000000\0";
+/// A stall for a tenth of two seconds: much of the time that thrashing wastes is not counted as a
+/// stall. The kernel keeps no timer while nothing stalls.
+const TRIGGER: &[u8] = b"some 200000 2000000\0";
 const MAX_RECLAIMABLE_BYTES: u64 = 64 << 20;
 
 pub fn guard(workload: &Workload) -> io::Result<()> {
