@@ -7,8 +7,9 @@ import socket
 import pytest
 
 from harness.api import gate
+from harness.namespaces import NEIGHBOUR
 from harness.outside import WEB
-from harness.probe import probe
+from harness.probe import keep_probing, probe
 from harness.wait import eventually, threads, until
 
 POOL = {"base": {"min": 1, "max": 1}}
@@ -110,17 +111,13 @@ def test_egress_is_closed_while_no_daemon_runs_and_the_policy_returns_with_one(o
     sandbox = api.create(allow=["*.corp.example.com"], deny=[denied])
     (vmm,) = own_daemon.state.vmms().values()
     address = probe(sandbox, first="lookup('a.corp.example.com')", it=f"lookup('{allowed}')")["it"]
-    targets = f"{address}/80 {denied}/80 192.0.2.2/80"
-    sandbox.run(
-        f"until [ -e stop ]; do for to in {targets}; do "
-        f"printf 'GET / HTTP/1.1\\r\\nHost: {allowed}\\r\\n\\r\\n' > /dev/tcp/$to; "
-        "done; sleep 0.1; done 2> /dev/null &"
-    )
+    targets = [(address, allowed), (denied, denied), (NEIGHBOUR, allowed)]
+    keep_probing(sandbox, f"[http(name, via=via) for via, name in {targets}]")
     until(lambda: outside.connections, "the guest to get through")
 
     def wait_for_attempts():
         sent = sum(vmm.interfaces().values())
-        until(lambda: sum(vmm.interfaces().values()) > sent + 12, "the guest to keep trying")
+        until(lambda: sum(vmm.interfaces().values()) > sent + 5, "the guest to keep trying")
 
     own_daemon.kill()
     wait_for_attempts()

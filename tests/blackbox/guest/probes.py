@@ -16,6 +16,17 @@ def report(expressions, patience):
     print(repr({name: eval(expression) for name, expression in expressions.items()}))
 
 
+def repeat(expression):
+    import contextlib
+    import time
+
+    socket.setdefaulttimeout(0.5)
+    for _ in range(3000):
+        with contextlib.suppress(TimeoutError):
+            eval(expression)
+        time.sleep(0.1)
+
+
 def refusable(function):
     def attempt(*arguments, **options):
         try:

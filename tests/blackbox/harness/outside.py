@@ -89,7 +89,7 @@ class Outside:
                     "networks": ["127.0.0.0/24", f"{NEIGHBOUR}/32"],
                 },
                 {"hosts": ["narrow.example.com"], "networks": [f"{WEB}/32"], "ports": [8080]},
-                {"hosts": [NEIGHBOUR], "networks": [f"{NEIGHBOUR}/32"]},
+                {"networks": [f"{NEIGHBOUR}/32"]},
             ],
         }
 

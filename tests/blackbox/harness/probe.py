@@ -33,5 +33,11 @@ def probe(sandbox, *, user=None, **expressions):
     return findings
 
 
+def keep_probing(sandbox, expression):
+    """Leaves a process that evaluates `expression` again and again, impatiently."""
+    sandbox.upload("/tmp/keep_probing.py", f"{_SOURCE}\nrepeat({expression!r})\n".encode())
+    sandbox.run("python3 -I -S /tmp/keep_probing.py &")
+
+
 def is_synthetic(address):
     return isinstance(address, str) and address.startswith("198.19.")
