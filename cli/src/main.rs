@@ -5,11 +5,13 @@ mod client;
 mod commands;
 mod connection;
 mod console;
+mod doctor;
 mod failure;
 mod options;
 mod policy_file;
 mod private_daemon;
 mod process;
+mod serve;
 mod setup;
 mod signals;
 mod transfer;
@@ -43,6 +45,10 @@ struct Cli {
 enum Command {
     /// Prepare this host, start the daemon and configure this user
     Setup(setup::Args),
+    /// Run the daemon
+    Serve(serve::Args),
+    /// Check what this host can do, and show the fix for each problem
+    Doctor(doctor::Args),
     /// Run a command in a new sandbox, then destroy the sandbox
     Run(Box<run::Args>),
     /// Create a sandbox and print its id
@@ -88,6 +94,8 @@ fn main() -> ExitCode {
 fn dispatch(command: Command) -> Result<u8> {
     match command {
         Command::Setup(args) => block_on(setup::main(args)),
+        Command::Serve(args) => Ok(serve::main(args)),
+        Command::Doctor(args) => doctor::main(args),
         Command::Run(args) => block_on(run::main(*args)),
         Command::Create(args) => block_on(create::main(args)),
         Command::Ls(args) => block_on(ls::main(args)),

@@ -1,3 +1,29 @@
-//! The Blastwall daemon.
+//! The Blastwall daemon. `docs/architecture.md` describes how its parts fit together.
+//!
+//! This crate serves the `blastwall` binary and its benchmarks, and is no interface for others.
 
+pub mod api;
+pub mod config;
+pub mod doctor;
 pub mod egress;
+mod fault;
+mod helper;
+pub mod host;
+pub mod id;
+mod limits;
+pub mod machine;
+mod metrics;
+mod net;
+mod pool;
+mod sandbox;
+pub mod serve;
+pub mod snapshot;
+pub mod store;
+mod sys;
+mod template;
+mod trust;
+mod vault;
+pub mod vmm;
+
+/// The log target of messages that tell a waiting user what is taking time.
+const PROGRESS: &str = "progress";

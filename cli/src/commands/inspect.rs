@@ -1,7 +1,7 @@
 //! `blastwall inspect`.
 
 use anyhow::{Context, Result};
-use blastwall_protocol::rest::{Sandbox, Timestamp};
+use blastwall_protocol::rest::Sandbox;
 use chrono::SecondsFormat;
 
 use crate::connection::Connection;
@@ -33,7 +33,7 @@ pub async fn main(args: Args) -> Result<u8> {
 }
 
 fn rows(sandbox: Sandbox) -> Vec<[String; 2]> {
-    let time = |at: Timestamp| at.to_rfc3339_opts(SecondsFormat::Secs, true);
+    let time = |at: chrono::DateTime<chrono::Utc>| at.to_rfc3339_opts(SecondsFormat::Secs, true);
     let ended = sandbox.ended.map(|ended| {
         let (reason, cause) = (wire_name(ended.reason), wire_name(ended.cause));
         let detail = ended.detail.map(|detail| format!(": {detail}")).unwrap_or_default();

@@ -1,7 +1,6 @@
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-
-use super::Timestamp;
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct FileInfo {
@@ -17,7 +16,7 @@ pub struct FileInfo {
     pub mode: String,
     pub owner: String,
     pub group: String,
-    pub modified_at: Timestamp,
+    pub modified_at: DateTime<Utc>,
     pub link_target: Option<String>,
 }
 

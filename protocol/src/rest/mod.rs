@@ -16,8 +16,6 @@ pub use sandbox::*;
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
-pub type Timestamp = chrono::DateTime<chrono::Utc>;
-
 /// Every error's body, sent as `application/problem+json`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Problem {

@@ -1,9 +1,10 @@
 use std::collections::BTreeMap;
 
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Blocked, Timestamp};
+use super::Blocked;
 
 /// Takes `command` or `argv`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -80,7 +81,7 @@ pub struct Process {
     pub argv: Option<Vec<String>>,
     pub user: String,
     pub pty: bool,
-    pub started_at: Timestamp,
+    pub started_at: DateTime<Utc>,
     /// How much each stream has carried: the offset of its next byte.
     pub stdout_bytes: u64,
     pub stderr_bytes: u64,

@@ -1,9 +1,10 @@
 use std::collections::BTreeMap;
 
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Policy, Problem, Timestamp, present};
+use super::{Policy, Problem, present};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -57,9 +58,9 @@ pub struct Sandbox {
     pub vcpus: u32,
     pub memory_mib: u32,
     pub disk_mib: u32,
-    pub created_at: Timestamp,
+    pub created_at: DateTime<Utc>,
     /// `null` without a deadline, and while paused.
-    pub expires_at: Option<Timestamp>,
+    pub expires_at: Option<DateTime<Utc>>,
     pub on_expiry: OnExpiry,
     pub idle_pause_seconds: Option<u64>,
     pub labels: BTreeMap<String, String>,
@@ -112,7 +113,7 @@ pub enum OnExpiry {
 pub struct Ended {
     pub reason: EndReason,
     pub cause: Cause,
-    pub at: Timestamp,
+    pub at: DateTime<Utc>,
     pub detail: Option<String>,
 }
 
@@ -145,7 +146,7 @@ pub enum Cause {
 /// What a sandbox uses, as its guest reports it.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct SandboxMetrics {
-    pub at: Timestamp,
+    pub at: DateTime<Utc>,
     pub cpu_ms: u64,
     pub memory_used_bytes: u64,
     pub memory_total_bytes: u64,
@@ -185,7 +186,7 @@ pub struct Snapshot {
     pub size_bytes: u64,
     pub protected: bool,
     pub labels: BTreeMap<String, String>,
-    pub created_at: Timestamp,
+    pub created_at: DateTime<Utc>,
     /// Why this host cannot restore its memory. A sandbox made from it then boots from its disk.
     pub boot_reason: Option<String>,
 }
@@ -241,12 +242,12 @@ pub struct Preview {
     /// Whoever has it can reach the port.
     pub url: String,
     pub port: u16,
-    pub expires_at: Timestamp,
+    pub expires_at: DateTime<Utc>,
 }
 
 /// Stands in for the key, as `?ticket=`, on one GET request.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Ticket {
     pub ticket: String,
-    pub expires_at: Timestamp,
+    pub expires_at: DateTime<Utc>,
 }

@@ -1,0 +1,160 @@
+//! Every error as `application/problem+json`. The service's errors are mapped here and only here.
+
+use axum::http::{HeaderValue, Method, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use blastwall_protocol::guest::FailureKind;
+use blastwall_protocol::rest;
+
+use crate::sandbox::Error;
+
+#[derive(Debug)]
+pub struct Problem(pub Box<rest::Problem>);
+
+pub type Result<T, E = Problem> = std::result::Result<T, E>;
+
+impl Problem {
+    pub fn new(status: StatusCode, code: &str, detail: impl Into<String>) -> Self {
+        let title = status.canonical_reason().unwrap_or_default().into();
+        Self(Box::new(rest::Problem {
+            status: status.as_u16(),
+            code: code.into(),
+            title,
+            detail: detail.into(),
+            hint: None,
+        }))
+    }
+
+    pub fn invalid(detail: impl Into<String>) -> Self {
+        Self::new(StatusCode::UNPROCESSABLE_ENTITY, "invalid_request", detail)
+    }
+
+    pub fn hint(mut self, hint: impl Into<String>) -> Self {
+        self.0.hint = Some(hint.into());
+        self
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        use StatusCode as S;
+        let text = |hint: &str| Some(hint.to_owned());
+        let (status, code, hint) = match &error {
+            Error::Invalid(_) => (S::UNPROCESSABLE_ENTITY, "invalid_request", None),
+            Error::Policy(error) => (S::UNPROCESSABLE_ENTITY, "invalid_policy", error.hint()),
+            Error::TemplateNotFound { known, .. } => {
+                (S::NOT_FOUND, "template_not_found", Some(format!("these exist: {known}")))
+            }
+            Error::SandboxNotFound(_) => (
+                S::NOT_FOUND,
+                "sandbox_not_found",
+                text("`blastwall ls --all` shows the ones that do"),
+            ),
+            Error::ProcessNotFound(_) => (S::NOT_FOUND, "process_not_found", None),
+            Error::Ended(ended) => (S::CONFLICT, "sandbox_ended", ended.detail.clone()),
+            Error::ProcessExited => (S::CONFLICT, "process_exited", None),
+            Error::StdinClosed => (
+                S::CONFLICT,
+                "stdin_closed",
+                text("a process takes input only if it was started with `open_stdin` or `pty`"),
+            ),
+            Error::TooManyProcesses => (
+                S::TOO_MANY_REQUESTS,
+                "too_many_processes",
+                text("wait for one to exit, or signal it"),
+            ),
+            Error::TooManyStreams => (S::TOO_MANY_REQUESTS, "too_many_streams", None),
+            Error::IdempotencyConflict => (
+                S::UNPROCESSABLE_ENTITY,
+                "idempotency_key_reused",
+                text("use a new key for each new request"),
+            ),
+            Error::HostFull(_) => (
+                S::SERVICE_UNAVAILABLE,
+                "host_full",
+                text("try again, raise `wait_seconds`, or destroy a sandbox"),
+            ),
+            Error::HostDiskFull(_) => (
+                S::SERVICE_UNAVAILABLE,
+                "host_disk_full",
+                text("nothing was changed; free some space in the state directory, and try again"),
+            ),
+            Error::ShuttingDown => (S::SERVICE_UNAVAILABLE, "shutting_down", None),
+            Error::Damaged(_) => (
+                S::CONFLICT,
+                "snapshot_damaged",
+                text("restore that file, in data/blobs of the state directory, from a backup"),
+            ),
+            Error::Guest(failure) => {
+                let (status, code) = guest_failure(failure.kind);
+                (status, code, None)
+            }
+            Error::Interrupted => {
+                (S::CONFLICT, "interrupted", text("the request is safe to send again"))
+            }
+            Error::GuestMisbehaved => (S::BAD_GATEWAY, "guest_misbehaved", None),
+            Error::BodyCut => (S::BAD_REQUEST, "body_incomplete", None),
+            Error::Internal(_) => (
+                S::INTERNAL_SERVER_ERROR,
+                "internal",
+                text("the daemon's log has this under the X-Request-Id"),
+            ),
+        };
+        if matches!(error, Error::Internal(_) | Error::HostDiskFull(_) | Error::Damaged(_)) {
+            tracing::error!(error = error.to_string(), "a request failed");
+        }
+        let mut problem = Self::new(status, code, error.to_string());
+        problem.0.hint = hint;
+        problem
+    }
+}
+
+fn guest_failure(kind: FailureKind) -> (StatusCode, &'static str) {
+    use StatusCode as S;
+    match kind {
+        FailureKind::NotFound => (S::NOT_FOUND, "file_not_found"),
+        FailureKind::PermissionDenied => (S::FORBIDDEN, "permission_denied"),
+        FailureKind::AlreadyExists => (S::CONFLICT, "already_exists"),
+        FailureKind::IsDirectory => (S::CONFLICT, "is_a_directory"),
+        FailureKind::NotDirectory => (S::CONFLICT, "not_a_directory"),
+        FailureKind::NotEmpty => (S::CONFLICT, "directory_not_empty"),
+        FailureKind::NoSpace => (S::PAYLOAD_TOO_LARGE, "sandbox_disk_full"),
+        FailureKind::UnknownUser => (S::UNPROCESSABLE_ENTITY, "unknown_user"),
+        FailureKind::InvalidInput => (S::UNPROCESSABLE_ENTITY, "invalid_request"),
+        FailureKind::Closed => (S::CONFLICT, "process_exited"),
+        FailureKind::ConnectionRefused => (S::BAD_GATEWAY, "port_not_open"),
+        FailureKind::Unsupported => (S::CONFLICT, "agent_too_old"),
+        FailureKind::Other => (S::CONFLICT, "guest_refused"),
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let status =
+            StatusCode::from_u16(self.0.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let mut response = (status, axum::Json(self.0)).into_response();
+        let mut set =
+            |name, value| response.headers_mut().insert(name, HeaderValue::from_static(value));
+        set(header::CONTENT_TYPE, "application/problem+json");
+        match status {
+            StatusCode::UNAUTHORIZED => set(header::WWW_AUTHENTICATE, "Bearer"),
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                set(header::RETRY_AFTER, "2")
+            }
+            _ => None,
+        };
+        response
+    }
+}
+
+pub async fn no_route() -> Problem {
+    Problem::new(StatusCode::NOT_FOUND, "route_not_found", "there is no such route")
+        .hint("/openapi.json lists the routes")
+}
+
+pub async fn wrong_method(method: Method) -> Problem {
+    Problem::new(
+        StatusCode::METHOD_NOT_ALLOWED,
+        "method_not_allowed",
+        format!("this route does not take {method}"),
+    )
+}

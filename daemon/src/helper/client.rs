@@ -1,0 +1,54 @@
+//! The API process's end of the socket to the helper.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::message::{Answer, Request, receive, send};
+
+/// Far above what any request takes, even on a host that is swamped.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Clone)]
+pub struct Helper(Arc<AsyncFd<OwnedFd>>);
+
+impl Helper {
+    pub fn new(socket: OwnedFd) -> io::Result<Self> {
+        Ok(Self(Arc::new(watch(socket)?)))
+    }
+
+    /// Gives the `N` descriptors that the request is answered with.
+    pub async fn call<const N: usize>(
+        &self,
+        request: Request,
+        with: Option<BorrowedFd<'_>>,
+    ) -> anyhow::Result<[OwnedFd; N]> {
+        let exchange = async {
+            let (ours, theirs) = super::socket_pair()?;
+            let fds: Vec<_> = [theirs.as_fd()].into_iter().chain(with).collect();
+            self.0.async_io(Interest::WRITABLE, |socket| send(socket, &request, &fds)).await?;
+            drop(theirs);
+            watch(ours)?.async_io(Interest::READABLE, |socket| receive::<Answer>(socket)).await
+        };
+        let answer = tokio::time::timeout(PATIENCE, exchange).await;
+        let (answer, fds) =
+            answer.unwrap_or_else(|e| Err(e.into())).context("no answer from the root helper")?;
+        answer.map_err(anyhow::Error::msg)?;
+        fds.try_into().map_err(|_| anyhow!("the daemon is out of file descriptors"))
+    }
+
+    /// Resolves when the helper has exited. It never writes to this socket.
+    pub async fn gone(&self) {
+        let _ = self.0.async_io(Interest::READABLE, |socket| receive::<Answer>(socket)).await;
+    }
+}
+
+fn watch(socket: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    rustix::io::ioctl_fionbio(&socket, true)?;
+    crate::sys::watch(socket, Interest::READABLE | Interest::WRITABLE)
+}

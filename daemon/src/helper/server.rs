@@ -1,0 +1,171 @@
+//! The helper's loop. Each request gets a thread of its own, which may change its namespaces.
+
+use std::collections::HashMap;
+use std::fs;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use parking_lot::Mutex;
+
+use super::cgroup::Cgroups;
+use super::jail::Jail;
+use super::message::{Answer, Name, Request, receive, send};
+use super::{launch, process};
+use crate::host::layout::{Layout, UID_RANGE};
+use crate::id::Id;
+use crate::net;
+
+struct Server {
+    layout: Layout,
+    cgroups: Cgroups,
+    machines: Mutex<Machines>,
+}
+
+#[derive(Default)]
+struct Machines {
+    jails: HashMap<Id, Arc<Jail>>,
+    /// Ids are handed out in a ring, so that one comes round again as late as possible.
+    last_uid_offset: u32,
+}
+
+/// Serves until the API process is gone, and finishes the requests under way.
+pub fn run(socket: OwnedFd, layout: Layout) -> anyhow::Result<()> {
+    // A terminal's Ctrl-C must reach neither the helper nor the VMMs.
+    rustix::process::setsid()?;
+    // The jailer exits and leaves Firecracker behind, which must be reaped here.
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    let null = fs::File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    std::env::set_current_dir("/")?;
+
+    let cgroups = Cgroups::new(&layout.installation.id);
+    let server = &Server { layout, cgroups, machines: Mutex::default() };
+    std::thread::scope(|scope| {
+        while let Ok((request, fds)) = receive::<Request>(&socket) {
+            let mut fds = fds.into_iter();
+            let Some(reply) = fds.next() else { continue };
+            let work = move || {
+                let (answer, fds): (Answer, _) = match server.handle(request, fds.next()) {
+                    Ok(fds) => (Ok(()), fds),
+                    Err(error) => (Err(format!("{error:#}")), Vec::new()),
+                };
+                // Nobody is left to tell if this fails.
+                send(reply, &answer, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>()).ok();
+            };
+            if let Err(error) = std::thread::Builder::new().spawn_scoped(scope, work) {
+                tracing::error!(%error, "the helper cannot start a thread");
+            }
+        }
+    });
+    server.cgroups.remove_if_empty();
+    Ok(())
+}
+
+impl Server {
+    fn handle(&self, request: Request, with: Option<OwnedFd>) -> anyhow::Result<Vec<OwnedFd>> {
+        match request {
+            Request::Prepare { machine, kind } => {
+                let jail =
+                    self.register(machine, |uid| Jail::new(&self.layout, machine, kind, uid))?;
+                jail.create()?;
+                self.cgroups.create(machine, kind)?;
+                *jail.namespace.lock() = Some(net::create(jail.uid())?);
+                Ok(net::listen()?.into())
+            }
+            Request::Equip { machine, files, limits } => {
+                let jail = self.jail(machine)?;
+                files.iter().try_for_each(|file| jail.share(&self.layout, file))?;
+                if let Some(shape) = limits {
+                    self.cgroups.limit(machine, jail.kind(), shape)?;
+                }
+                Ok(vec![])
+            }
+            Request::Launch { machine, build, args } => {
+                let build = self.layout.vmm_builds().join(build.as_str());
+                let output = with.context("no descriptor for the VMM's output")?;
+                Ok(vec![launch::launch(
+                    &*self.jail(machine)?,
+                    &self.cgroups,
+                    &build,
+                    &args,
+                    output,
+                )?])
+            }
+            Request::Connect { machine, socket } => Ok(vec![self.jail(machine)?.connect(&socket)?]),
+            Request::Memory { machine } => self.jail(machine)?.process()?.open_memory(),
+            Request::Adopt { machine } => {
+                let jail = Jail::load(&self.layout, machine)?;
+                let pidfd = jail.process()?.open()?;
+                net::enter(&pidfd)?;
+                let [dns, proxy] = net::listen()?;
+                self.machines.lock().jails.insert(machine, Arc::new(jail));
+                Ok(vec![pidfd, dns, proxy])
+            }
+            Request::Destroy { machine } => self.destroy(machine).map(|()| vec![]),
+            Request::Sweep { builds } => self.sweep(&builds).map(|()| vec![]),
+        }
+    }
+
+    fn jail(&self, machine: Id) -> anyhow::Result<Arc<Jail>> {
+        self.machines.lock().jails.get(&machine).cloned().context("no such machine")
+    }
+
+    fn register(&self, machine: Id, make: impl FnOnce(u32) -> Jail) -> anyhow::Result<Arc<Jail>> {
+        let mut machines = self.machines.lock();
+        ensure!(!machines.jails.contains_key(&machine), "machine {machine} exists");
+        ensure!(machines.jails.len() < UID_RANGE as usize - 1, "no user id is free");
+        let uid = loop {
+            machines.last_uid_offset = machines.last_uid_offset % (UID_RANGE - 1) + 1;
+            let uid = self.layout.installation.uid_base + machines.last_uid_offset;
+            if machines.jails.values().all(|jail| jail.uid() != uid) {
+                break uid;
+            }
+        };
+        let jail = Arc::new(make(uid));
+        machines.jails.insert(machine, jail.clone());
+        Ok(jail)
+    }
+
+    fn destroy(&self, machine: Id) -> anyhow::Result<()> {
+        let known = self.jail(machine).or_else(|_| Jail::load(&self.layout, machine).map(Arc::new));
+        if let Ok(jail) = known {
+            jail.end()?;
+        }
+        self.cgroups.destroy(machine)?;
+        match fs::remove_dir_all(self.layout.jails().join(machine.to_string())) {
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => return Err(error.into()),
+            _ => self.machines.lock().jails.remove(&machine),
+        };
+        Ok(())
+    }
+
+    fn sweep(&self, builds: &[Name]) -> anyhow::Result<()> {
+        let names =
+            |dir| fs::read_dir(dir).map(|list| list.flatten().map(|entry| entry.file_name()));
+        let base = self.layout.installation.uid_base;
+        let adopted: Vec<_> = self.machines.lock().jails.values().map(|jail| jail.uid()).collect();
+        for name in names(self.layout.jails())? {
+            if let Some(machine) = name.to_str().and_then(|name| name.parse().ok())
+                && self.jail(machine).is_err()
+            {
+                // A helper that was killed in mid launch has recorded the user, not the process.
+                if let Ok(jail) = Jail::load(&self.layout, machine)
+                    && jail.process().is_err()
+                    && jail.uid() > base
+                    && !adopted.contains(&jail.uid())
+                {
+                    process::kill_all_of_user(jail.uid())?;
+                }
+                self.destroy(machine)?;
+            }
+        }
+        for name in names(self.layout.vmm_builds())? {
+            if !builds.iter().any(|build| name == build.as_str()) {
+                fs::remove_dir_all(self.layout.vmm_builds().join(name))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,21 @@
+//! The limits on what a client may ask for. `docs/api.md` lists them.
+
+pub const JSON_BODY_BYTES: usize = 4 << 20;
+pub const LABELS: usize = 64;
+pub const LABEL_NAME_BYTES: usize = 128;
+pub const LABEL_VALUE_BYTES: usize = 1024;
+pub const LABEL_FILTERS: usize = 16;
+/// Linux refuses a single argument or variable that is longer.
+pub const ARGUMENT_BYTES: usize = 128 * 1024 - 1;
+/// All of a command's arguments together, and likewise all of one request's variables.
+pub const ARGUMENTS_BYTES: usize = 256 * 1024;
+pub const PATH_BYTES: usize = 4095;
+pub const USER_BYTES: usize = 256;
+/// Ten years.
+pub const SECONDS: u64 = 315_360_000;
+pub const WAIT_SECONDS: u64 = 3600;
+pub const RUNNING_PROCESSES: usize = 256;
+pub const PAGE: u32 = 1000;
+pub const IDEMPOTENCY_KEY_BYTES: usize = 255;
+/// What a buffered `exec` keeps of each stream.
+pub const BUFFERED_OUTPUT_BYTES: usize = 1 << 20;

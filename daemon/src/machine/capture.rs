@@ -1,0 +1,141 @@
+//! Turns a running machine into a snapshot.
+//!
+//! The guest is frozen only while its changed pages and its disk are written. Those pages are laid
+//! over a copy of the memory that it started from afterwards. Nothing that fails here harms it.
+
+use std::fs::{self, File};
+use std::time::Duration;
+
+use anyhow::Context;
+use blastwall_protocol::guest::Request;
+use tokio::task::spawn_blocking;
+
+use super::{Machine, Machines};
+use crate::config::Shape;
+use crate::fault;
+use crate::snapshot::{Blob, Draft, GuestImage, Manifest, Pinned, Platform, TemplateInfo, sparse};
+use crate::vmm::file;
+
+/// A guest that cannot sync in time is captured all the same: its memory has the unwritten data.
+const SYNC_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Capture<'a> {
+    pub template: &'a TemplateInfo,
+    pub guest: &'a GuestImage,
+    pub shape: Shape,
+    /// The memory that the machine was restored from. A booted one has none.
+    pub base: Option<&'a Blob>,
+    pub keep: Keep,
+    /// Asked while the guest is frozen, so it covers every address that the guest has seen.
+    pub names: &'a (dyn Fn() -> Vec<String> + Sync),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Keep {
+    Running,
+    /// The machine stays frozen and the snapshot takes over its disk, with no copy. The caller
+    /// must destroy the machine, or drop the snapshot and thaw it.
+    Frozen,
+}
+
+impl Machines {
+    pub async fn capture(&self, machine: &Machine, capture: Capture<'_>) -> anyhow::Result<Pinned> {
+        let drafts = ["disk", "memory", "state"].map(|part| self.blobs.draft(part));
+        let paths = drafts.each_ref().map(|draft| draft.path.clone());
+        tokio::time::timeout(SYNC_PATIENCE, machine.agent.call(&Request::Sync)).await.ok();
+
+        let mut outcome = self.save(machine, &capture, &drafts[0]).await;
+        let thaw_early = capture.keep == Keep::Running || outcome.is_err();
+        if thaw_early {
+            let thawed = machine.thaw().await;
+            outcome = outcome.and_then(|names| thawed.map(|()| names));
+        }
+        let outcome = async { self.finish(machine, &capture, drafts, outcome?).await }.await;
+        if outcome.is_err() {
+            // At once, since a full disk is the likeliest cause.
+            paths.iter().for_each(|path| drop(fs::remove_file(path)));
+            if !thaw_early {
+                machine.thaw().await?;
+            }
+        }
+        outcome
+    }
+
+    /// The part for which the guest is frozen.
+    async fn save(
+        &self,
+        machine: &Machine,
+        capture: &Capture<'_>,
+        disk: &Draft,
+    ) -> anyhow::Result<Vec<String>> {
+        let (slot, driver) = (&machine.slot, machine.driver());
+        slot.own_file(file::SAVED_MEMORY)?.set_len(u64::from(capture.shape.memory_mib) << 20)?;
+        slot.own_file(file::SAVED_STATE)?;
+        slot.equip(&[], &[file::SAVED_MEMORY, file::SAVED_STATE], None).await?;
+        driver.freeze(&slot.jail).await?;
+        fault::step("capture.frozen")?;
+        driver.save(&slot.jail, !self.diffs_work).await?;
+        fault::step("capture.saved")?;
+        let (from, to, keep) = (slot.jail.dir.join(file::DISK), disk.path.clone(), capture.keep);
+        let take_disk = move || match keep {
+            Keep::Running => sparse::copy(&from, &to).map(drop),
+            Keep::Frozen => fs::hard_link(from, to),
+        };
+        spawn_blocking(take_disk).await?.context("cannot save the disk")?;
+        Ok((capture.names)())
+    }
+
+    async fn finish(
+        &self,
+        machine: &Machine,
+        capture: &Capture<'_>,
+        drafts: [Draft; 3],
+        names: Vec<String>,
+    ) -> anyhow::Result<Pinned> {
+        let (dir, blobs) = (machine.slot.jail.dir.clone(), self.blobs.clone());
+        let base = capture.base.filter(|_| self.diffs_work).map(|base| blobs.path(base));
+        let memory_mode = machine.driver().memory_file_mode();
+        let flatten = move || {
+            let [disk, memory, state] = &drafts;
+            let changes = dir.join(file::SAVED_MEMORY);
+            match base {
+                Some(base) => {
+                    sparse::overlay(&File::open(changes)?, &sparse::copy(&base, &memory.path)?)?
+                }
+                None => drop(sparse::copy(&changes, &memory.path)?),
+            }
+            sparse::copy(&dir.join(file::SAVED_STATE), &state.path)?;
+            // A disk is only ever copied. It keeps the mode that a thawed VMM would need.
+            let sealed = [disk.seal(0o660)?, memory.seal(memory_mode)?, state.seal(0o444)?];
+            blobs.sync()?;
+            std::io::Result::Ok((sealed, drafts))
+        };
+        let ([disk, memory, state], _pins) =
+            spawn_blocking(flatten).await?.context("cannot write the snapshot")?;
+        fault::step("capture.written")?;
+        let vmm = machine.slot.jail.build.clone();
+        Ok(self.blobs.hold(Manifest {
+            version: Manifest::VERSION,
+            platform: Platform { host: self.hosts[vmm.kind.name()].clone(), vmm },
+            template: capture.template.clone(),
+            guest: capture.guest.clone(),
+            agent_protocol: machine.agent.version(),
+            shape: capture.shape,
+            disk,
+            memory,
+            state,
+            names,
+        }))
+    }
+}
+
+impl Machine {
+    pub async fn thaw(&self) -> anyhow::Result<()> {
+        self.driver().thaw(&self.slot.jail).await?;
+        // A snapshot resets the guest's vsock connections without telling the host's end.
+        self.agent.redial();
+        // The clock stood still. A guest that does not answer is the liveness check's concern.
+        tokio::time::timeout(SYNC_PATIENCE, self.set_clock()).await.ok();
+        Ok(())
+    }
+}

@@ -1,0 +1,89 @@
+//! Why a request failed. Each front end maps these once.
+
+use blastwall_protocol::guest::Failure;
+use blastwall_protocol::rest::Ended;
+
+use crate::egress::PolicyError;
+use crate::metrics::label;
+use crate::pool::NoRoom;
+use crate::snapshot::Damaged;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Names the field.
+    #[error("{0}")]
+    Invalid(String),
+    #[error(transparent)]
+    Policy(#[from] PolicyError),
+    #[error("template `{name}` does not exist")]
+    TemplateNotFound { name: String, known: String },
+    #[error("sandbox `{0}` does not exist")]
+    SandboxNotFound(String),
+    #[error("process `{0}` does not exist in this sandbox")]
+    ProcessNotFound(String),
+    #[error("the sandbox has ended ({})", label(.0.reason))]
+    Ended(Ended),
+    #[error("the process has exited")]
+    ProcessExited,
+    #[error("the process has exited, or its standard input is closed")]
+    StdinClosed,
+    #[error("the sandbox already runs {} processes", crate::limits::RUNNING_PROCESSES)]
+    TooManyProcesses,
+    #[error("the sandbox has too many requests and streams open")]
+    TooManyStreams,
+    #[error("this Idempotency-Key was first sent with a different request")]
+    IdempotencyConflict,
+    #[error(transparent)]
+    HostFull(NoRoom),
+    #[error("the host's disk is full: {0:#}")]
+    HostDiskFull(anyhow::Error),
+    #[error("the daemon is shutting down")]
+    ShuttingDown,
+    #[error("the snapshot is damaged: {0}")]
+    Damaged(Damaged),
+    /// The guest refused, and says why.
+    #[error("{}", .0.message.chars().take(1000).collect::<String>())]
+    Guest(Failure),
+    #[error("the sandbox was paused, rolled back or ended before the request finished")]
+    Interrupted,
+    #[error("the guest's agent gave an answer that does not fit the request")]
+    GuestMisbehaved,
+    #[error("the request's body was cut short")]
+    BodyCut,
+    #[error("{0:#}")]
+    Internal(anyhow::Error),
+}
+
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        // The VMM, SQLite and the helper pass a full disk on as text.
+        let text = format!("{error:#}");
+        let full = ["No space left on device", "quota exceeded", "disk is full"];
+        if full.iter().any(|words| text.contains(words)) && !error.is::<Failure>() {
+            return Self::HostDiskFull(error);
+        }
+        error.downcast().map_or_else(Self::Internal, Self::Damaged)
+    }
+}
+
+impl From<NoRoom> for Error {
+    fn from(error: NoRoom) -> Self {
+        match error {
+            NoRoom::Ever { .. } => Self::Invalid(error.to_string()),
+            _ => Self::HostFull(error),
+        }
+    }
+}
+
+impl Error {
+    /// For an error on a channel to the agent.
+    pub(super) fn on_channel(error: std::io::Error) -> Self {
+        match error.kind() {
+            std::io::ErrorKind::InvalidData => Self::GuestMisbehaved,
+            std::io::ErrorKind::QuotaExceeded => Self::TooManyStreams,
+            _ => Self::Interrupted,
+        }
+    }
+}

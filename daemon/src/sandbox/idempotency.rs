@@ -1,0 +1,79 @@
+//! Makes a creating request safe to repeat.
+//!
+//! A key is bound to the ids of what its request will make before anything is made. A repeat gets
+//! the same ids, and makes only what does not exist yet. So a crash at any point doubles nothing.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::{Caller, Error, Result, Service};
+use crate::id::Id;
+
+pub struct Idempotency {
+    pub key: String,
+    /// A digest of the request.
+    pub fingerprint: String,
+}
+
+type Name = (String, String);
+
+#[derive(Clone, Default)]
+pub struct InFlight(Arc<Mutex<HashMap<Name, CancellationToken>>>);
+
+/// The ids for a request to use. Repeats of it wait until this is dropped.
+pub struct Reserved {
+    pub ids: Vec<Id>,
+    /// An earlier request had these ids, so some of the things may exist.
+    pub repeated: bool,
+    _turn: Option<Turn>,
+}
+
+struct Turn(InFlight, Name);
+
+impl Service {
+    pub(super) async fn reserve(
+        &self,
+        caller: &Caller,
+        once: Option<Idempotency>,
+        count: usize,
+    ) -> Result<Reserved> {
+        let fresh: Vec<_> = (0..count).map(|_| Id::generate()).collect();
+        let Some(Idempotency { key, fingerprint }) = once else {
+            return Ok(Reserved { ids: fresh, repeated: false, _turn: None });
+        };
+        let turn = self.in_flight.turn((caller.tenant.clone(), key.clone())).await;
+        let (first, ids) =
+            self.store.reserve_ids(&caller.tenant, &key, &fingerprint, &fresh).await?;
+        if first != fingerprint {
+            return Err(Error::IdempotencyConflict);
+        }
+        Ok(Reserved { repeated: ids != fresh, ids, _turn: Some(turn) })
+    }
+}
+
+impl InFlight {
+    async fn turn(&self, name: Name) -> Turn {
+        loop {
+            let earlier = {
+                let mut turns = self.0.lock();
+                let Some(earlier) = turns.get(&name) else {
+                    turns.insert(name.clone(), CancellationToken::new());
+                    return Turn(self.clone(), name);
+                };
+                earlier.clone()
+            };
+            earlier.cancelled().await;
+        }
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        if let Some(done) = self.0.0.lock().remove(&self.1) {
+            done.cancel();
+        }
+    }
+}

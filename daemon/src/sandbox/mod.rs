@@ -1,0 +1,27 @@
+//! Sandboxes: an owner, a policy, a deadline and a record, on a succession of machines.
+//!
+//! Every front end goes through [`Service`], which alone decides who may touch what. One task owns
+//! each sandbox and makes all changes to it, so a client that leaves never cuts one short.
+
+mod activity;
+mod check;
+mod create;
+mod error;
+mod files;
+mod handle;
+mod idempotency;
+mod owner;
+pub mod process;
+mod recover;
+mod service;
+mod state;
+mod upkeep;
+mod view;
+mod watchdog;
+
+pub use activity::Hold;
+pub use check::excerpt;
+pub use error::{Error, Result};
+pub use files::{Download, FileTarget};
+pub use idempotency::Idempotency;
+pub use service::{Caller, Parts, Service};

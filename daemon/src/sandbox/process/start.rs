@@ -1,0 +1,219 @@
+//! Starts processes, and finds them again.
+
+use std::sync::Arc;
+
+use blastwall_protocol::guest::{GuestPath, Program, Spawn, TerminalSize};
+use blastwall_protocol::rest::{self, Page};
+use chrono::Utc;
+
+use super::{Process, Reader, cut_off, table};
+use crate::id::Id;
+use crate::limits;
+use crate::sandbox::handle::Sandbox;
+use crate::sandbox::service::Found;
+use crate::sandbox::{Caller, Error, Idempotency, Result, Service, check, view};
+use crate::store::{Paging, PendingInput, ProcessRecord, RECORD_VERSION};
+
+impl Service {
+    /// Starts a process, and gives a reader that is attached from its first byte.
+    pub async fn exec(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: &str,
+        request: rest::Exec,
+        once: Option<Idempotency>,
+    ) -> Result<Reader> {
+        let program = validate(&request)?;
+        let found = self.find(caller, id).await?;
+        let reserved = self.reserve(caller, once, 1).await?;
+        let process_id = reserved.ids[0];
+        if reserved.repeated
+            && let Some(process) = self.process_in(&found, process_id).await?
+        {
+            return Ok(Reader::new(process, [0, 0]));
+        }
+        let (this, sandbox) = (self.clone(), found.live()?);
+        self.detach(async move {
+            let _reserved = reserved;
+            this.start(&sandbox, process_id, program, request).await
+        })
+        .await
+    }
+
+    async fn start(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        id: Id,
+        program: Program,
+        request: rest::Exec,
+    ) -> Result<Reader> {
+        let (_agent, _awake) = sandbox.reach().await?;
+        if sandbox.processes.count() >= limits::RUNNING_PROCESSES {
+            return Err(Error::TooManyProcesses);
+        }
+        let (era, template) = (sandbox.processes.era(), sandbox.template()?);
+        let (generation, sandbox_env) = {
+            let record = sandbox.record.borrow();
+            (record.generation, record.settings.env.clone())
+        };
+        let cwd = match (template.cwd, request.cwd) {
+            (Some(base), Some(cwd)) => Some(GuestPath::new(std::path::Path::new(&base).join(cwd))),
+            (base, cwd) => cwd.or(base).map(GuestPath::new),
+        };
+        let stays_open = request.open_stdin || request.pty.is_some();
+        let pending_input = request
+            .stdin
+            .filter(|text| !text.is_empty())
+            .map(|text| PendingInput { text, close: !stays_open });
+        let spawn = Spawn {
+            id: id.into(),
+            program,
+            env: template.env.into_iter().chain(sandbox_env).chain(request.env).collect(),
+            cwd,
+            user: request.user.unwrap_or(template.user),
+            open_stdin: stays_open || pending_input.is_some(),
+            terminal: request.pty.map(|size| TerminalSize { cols: size.cols, rows: size.rows }),
+            timeout_ms: request.timeout_seconds.map(|seconds| (seconds * 1000.0).ceil() as u64),
+        };
+        let record = ProcessRecord {
+            version: RECORD_VERSION,
+            id,
+            generation,
+            agent_id: spawn.id.clone(),
+            pid: None,
+            command: request.command,
+            argv: request.argv,
+            user: spawn.user.clone(),
+            pty: request.pty.is_some(),
+            started_at: Utc::now(),
+            pending_input,
+            output_bytes: [0, 0],
+            exit: None,
+        };
+        self.store.save_process(&sandbox.tenant, sandbox.id, &record).await?;
+        let process = Process::new(record, &sandbox.dir);
+        let mut reader = Reader::new(process.clone(), [0, 0]);
+        reader.hold = Some(sandbox.activity.hold());
+        table::follow(self, sandbox, era, process, Some(spawn));
+        Ok(reader)
+    }
+
+    /// Starts a process, and waits only until it has started or failed to.
+    pub async fn spawn(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: &str,
+        request: rest::Exec,
+        once: Option<Idempotency>,
+    ) -> Result<rest::Process> {
+        let reader = self.exec(caller, id, request, once).await?;
+        reader.process.started().await;
+        Ok(view::process(reader.process.record()))
+    }
+
+    pub async fn output(
+        &self,
+        caller: &Caller,
+        id: &str,
+        process: &str,
+        offsets: [u64; 2],
+    ) -> Result<Reader> {
+        Ok(Reader::new(self.find_process(caller, id, process).await?.1, offsets))
+    }
+
+    pub async fn inspect_process(
+        &self,
+        caller: &Caller,
+        id: &str,
+        process: &str,
+    ) -> Result<rest::Process> {
+        Ok(view::process(self.find_process(caller, id, process).await?.1.record()))
+    }
+
+    pub async fn list_processes(
+        &self,
+        caller: &Caller,
+        id: &str,
+        paging: Paging,
+    ) -> Result<Page<rest::Process>> {
+        let found = self.find(caller, id).await?;
+        let mut records = self.store.processes(found.id(), view::one_more(paging)).await?;
+        for record in records.iter_mut().filter(|record| record.exit.is_none()) {
+            if let Some(process) = self.process_in(&found, record.id).await? {
+                *record = process.record();
+            }
+        }
+        Ok(view::page(records, paging, |record| record.id, view::process))
+    }
+
+    pub(super) async fn find_process(
+        &self,
+        caller: &Caller,
+        id: &str,
+        process: &str,
+    ) -> Result<(Found, Arc<Process>)> {
+        let found = self.find(caller, id).await?;
+        let missing = || Error::ProcessNotFound(check::excerpt(process));
+        let process = self.process_in(&found, process.parse().map_err(|_| missing())?).await?;
+        Ok((found, process.ok_or_else(missing)?))
+    }
+
+    async fn process_in(&self, found: &Found, id: Id) -> Result<Option<Arc<Process>>> {
+        let (running, generation) = match found {
+            Found::Live(sandbox) => {
+                let record = sandbox.record.borrow();
+                (sandbox.processes.get(id), record.ended.is_none().then_some(record.generation))
+            }
+            Found::Ended(_) => (None, None),
+        };
+        if running.is_some() {
+            return Ok(running);
+        }
+        let Some(record) = self.store.process(found.id(), id).await? else { return Ok(None) };
+        if record.exit.is_none() && Some(record.generation) == generation {
+            // It is stored a moment before it is followed.
+            return Ok(if let Found::Live(sandbox) = found {
+                sandbox.processes.get(id)
+            } else {
+                None
+            });
+        }
+        let process = Process::load(record, &self.dir.join(found.id().to_string()))
+            .map_err(anyhow::Error::from)?;
+        process.change(|record| {
+            // The daemon was killed between its guest's going and the recording of that.
+            let unrecorded = cut_off(record, "the sandbox ended or was rolled back".into());
+            record.exit.get_or_insert(rest::Exit { duration_ms: 0, ..unrecorded });
+        });
+        Ok(Some(process))
+    }
+}
+
+fn validate(request: &rest::Exec) -> Result<Program> {
+    let program = match (&request.command, &request.argv) {
+        (Some(line), None) => {
+            check::not_empty("command", line.as_bytes(), limits::ARGUMENT_BYTES)?;
+            Program::Shell(line.clone())
+        }
+        (None, Some(argv)) => {
+            check::require(argv.first().is_some_and(|name| !name.is_empty()), || {
+                "`argv` names no program".into()
+            })?;
+            check::arguments("argv", argv)?;
+            Program::Argv(argv.clone())
+        }
+        _ => return Err(Error::Invalid("give either `command` or `argv`".into())),
+    };
+    check::env(&request.env)?;
+    for (field, value, most) in
+        [("cwd", &request.cwd, limits::PATH_BYTES), ("user", &request.user, limits::USER_BYTES)]
+    {
+        value.as_ref().map_or(Ok(()), |value| check::not_empty(field, value.as_bytes(), most))?;
+    }
+    let most = limits::SECONDS;
+    let in_range =
+        request.timeout_seconds.is_none_or(|seconds| seconds > 0.0 && seconds <= most as f64);
+    check::require(in_range, || format!("`timeout_seconds` must be above 0 and at most {most}"))?;
+    request.pty.map_or(Ok(()), super::control::check_size)?;
+    Ok(program)
+}

@@ -1,0 +1,289 @@
+//! The sandboxes of this host, by id, and the requests that need no machine of their own.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use blastwall_protocol::guest::{Reply, Request};
+use blastwall_protocol::rest::{self, Cause, EndReason, Ended, Page, State};
+use chrono::Utc;
+use futures::future::join_all;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::handle::{Job, Sandbox};
+use super::idempotency::InFlight;
+use super::owner::{self, Owner};
+use super::{Error, Result, check, view};
+use crate::config::Config;
+use crate::egress::{Egress, Layer, Layers};
+use crate::id::Id;
+use crate::limits;
+use crate::machine::Machines;
+use crate::pool::{Capacity, Pool};
+use crate::snapshot::Pinned;
+use crate::store::{Paging, SandboxFilter, SandboxRecord, Store};
+use crate::template::Templates;
+
+/// Whom a request is made for.
+#[derive(Clone, Debug)]
+pub struct Caller {
+    pub tenant: String,
+}
+
+pub struct Parts {
+    pub config: Config,
+    pub store: Store,
+    pub machines: Arc<Machines>,
+    pub templates: Arc<Templates>,
+    pub pool: Arc<Pool>,
+    pub egress: Arc<Egress>,
+    /// Holds a directory for each sandbox that has something to keep.
+    pub dir: PathBuf,
+}
+
+pub struct Service {
+    parts: Parts,
+    pub(super) capacity: Capacity,
+    pub(super) in_flight: InFlight,
+    live: Mutex<HashMap<Id, Arc<Sandbox>>>,
+    changes: TaskTracker,
+    pub(super) closing: CancellationToken,
+}
+
+impl std::ops::Deref for Service {
+    type Target = Parts;
+
+    fn deref(&self) -> &Parts {
+        &self.parts
+    }
+}
+
+pub(super) enum Found {
+    Live(Arc<Sandbox>),
+    Ended(Box<SandboxRecord>),
+}
+
+impl Found {
+    pub fn id(&self) -> Id {
+        match self {
+            Self::Live(sandbox) => sandbox.id,
+            Self::Ended(record) => record.id,
+        }
+    }
+
+    pub fn live(self) -> Result<Arc<Sandbox>> {
+        match self {
+            Self::Live(sandbox) => Ok(sandbox),
+            Self::Ended(record) => Err(record.ended.map_or(Error::Interrupted, Error::Ended)),
+        }
+    }
+}
+
+impl Service {
+    pub fn new(parts: Parts) -> Arc<Self> {
+        Arc::new(Self {
+            capacity: Capacity::new(&parts.config.capacity),
+            parts,
+            in_flight: InFlight::default(),
+            live: Mutex::default(),
+            changes: TaskTracker::new(),
+            closing: CancellationToken::new(),
+        })
+    }
+
+    /// Runs a change to its end even if the caller leaves.
+    pub(super) async fn detach<T: Send + 'static>(
+        &self,
+        change: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        if self.closing.is_cancelled() {
+            return Err(Error::ShuttingDown);
+        }
+        self.changes.spawn(change).await.map_err(anyhow::Error::from)?
+    }
+
+    /// Makes a sandbox's handle and owner, which nobody can find until `enrol`.
+    pub(super) fn assemble(
+        self: &Arc<Self>,
+        record: SandboxRecord,
+        origin: Pinned,
+        layer: Arc<Layer>,
+    ) -> anyhow::Result<(Owner, mpsc::Receiver<Job>)> {
+        let dir = self.dir.join(record.id.to_string());
+        let layers = Layers { ceilings: Vec::new(), sandbox: layer };
+        let egress =
+            self.egress.session(&record.tenant, layers, dir.join("names"), &origin.names)?;
+        let (mailbox, jobs) = mpsc::channel(16);
+        let sandbox = Arc::new(Sandbox {
+            id: record.id,
+            tenant: record.tenant.clone(),
+            dir,
+            record: watch::Sender::new(record),
+            agent: watch::Sender::new(None),
+            egress,
+            activity: Default::default(),
+            processes: Default::default(),
+            mailbox,
+        });
+        Ok((
+            Owner { service: self.clone(), sandbox, origin, running: None, ending_unstored: false },
+            jobs,
+        ))
+    }
+
+    pub(super) fn enrol(&self, sandbox: &Arc<Sandbox>) {
+        owner::count(sandbox.record.borrow().state, 1);
+        self.live.lock().insert(sandbox.id, sandbox.clone());
+    }
+
+    pub(super) fn forget(&self, id: Id) {
+        self.live.lock().remove(&id);
+    }
+
+    /// Another tenant's sandbox does not exist.
+    pub(super) async fn find(&self, caller: &Caller, id: &str) -> Result<Found> {
+        let missing = || Error::SandboxNotFound(check::excerpt(id));
+        let id = id.parse().map_err(|_| missing())?;
+        let live =
+            || self.live.lock().get(&id).filter(|sandbox| sandbox.tenant == caller.tenant).cloned();
+        if let Some(sandbox) = live() {
+            return Ok(Found::Live(sandbox));
+        }
+        let record = self.store.sandbox(&caller.tenant, id).await?.ok_or_else(missing)?;
+        if record.ended.is_some() {
+            return Ok(Found::Ended(record.into()));
+        }
+        // A list can show a new sandbox in the moment between its being stored and enrolled.
+        for _ in 0..200 {
+            match live() {
+                Some(sandbox) => return Ok(Found::Live(sandbox)),
+                None => tokio::time::sleep(std::time::Duration::from_millis(25)).await,
+            }
+        }
+        Err(missing())
+    }
+
+    pub(super) async fn live(&self, caller: &Caller, id: &str) -> Result<Arc<Sandbox>> {
+        self.find(caller, id).await?.live()
+    }
+
+    pub async fn inspect(&self, caller: &Caller, id: &str) -> Result<rest::Sandbox> {
+        Ok(match self.find(caller, id).await? {
+            Found::Live(sandbox) => view::sandbox(&sandbox.record.borrow()),
+            Found::Ended(record) => view::sandbox(&record),
+        })
+    }
+
+    pub async fn list(
+        &self,
+        caller: &Caller,
+        filter: &SandboxFilter,
+        paging: Paging,
+    ) -> Result<Page<rest::Sandbox>> {
+        let most = limits::LABEL_FILTERS;
+        check::require(filter.labels.len() <= most, || {
+            format!("`label` is given more than {most} times")
+        })?;
+        let records = self.store.sandboxes(&caller.tenant, filter, view::one_more(paging)).await?;
+        Ok(view::page(records, paging, |record| record.id, |record| view::sandbox(&record)))
+    }
+
+    pub async fn update(
+        &self,
+        caller: &Caller,
+        id: &str,
+        change: rest::UpdateSandbox,
+    ) -> Result<rest::Sandbox> {
+        check::seconds("ttl_seconds", change.ttl_seconds.flatten())?;
+        change.labels.as_ref().map_or(Ok(()), check::labels)?;
+        let sandbox = self.live(caller, id).await?;
+        sandbox.ask(|owner| Box::pin(owner.update(change))).await?;
+        Ok(view::sandbox(&sandbox.record.borrow()))
+    }
+
+    /// Safe to repeat.
+    pub async fn destroy(&self, caller: &Caller, id: &str) -> Result<()> {
+        match self.find(caller, id).await? {
+            Found::Live(sandbox) => end(&sandbox, Cause::User, None).await,
+            Found::Ended(_) => Ok(()),
+        }
+    }
+
+    /// Destroys every sandbox that has all these labels.
+    pub async fn destroy_group(
+        &self,
+        caller: &Caller,
+        labels: &[(String, Option<String>)],
+    ) -> Result<()> {
+        check::require(!labels.is_empty(), || {
+            "`label` is required, to say which sandboxes to destroy".into()
+        })?;
+        let members = self.select(|record| {
+            let has = |(name, value): &(String, Option<String>)| {
+                let actual = record.settings.labels.get(name);
+                actual.is_some_and(|actual| value.as_ref().is_none_or(|value| value == actual))
+            };
+            record.tenant == caller.tenant && labels.iter().all(has)
+        });
+        let all = async move {
+            join_all(members.iter().map(|sandbox| end(sandbox, Cause::User, None)))
+                .await
+                .into_iter()
+                .collect()
+        };
+        self.detach(all).await
+    }
+
+    pub async fn metrics(&self, caller: &Caller, id: &str) -> Result<rest::SandboxMetrics> {
+        let sandbox = self.live(caller, id).await?;
+        match sandbox.call(&Request::Usage).await? {
+            Reply::Usage(usage) => Ok(view::usage(usage)),
+            _ => Err(Error::GuestMisbehaved),
+        }
+    }
+
+    fn select(&self, wanted: impl Fn(&SandboxRecord) -> bool) -> Vec<Arc<Sandbox>> {
+        self.live
+            .lock()
+            .values()
+            .filter(|sandbox| wanted(&sandbox.record.borrow()))
+            .cloned()
+            .collect()
+    }
+
+    /// Whether a sandbox that was created after this time is running, or being created.
+    pub fn runs_any_since(&self, time: chrono::DateTime<Utc>) -> bool {
+        let runs =
+            |record: &SandboxRecord| record.created_at >= time && record.state != State::Paused;
+        !self.changes.is_empty() || !self.select(runs).is_empty()
+    }
+
+    /// Refuses new changes and finishes those under way. With `drain`, ends what is running.
+    pub async fn shut_down(&self, drain: bool) {
+        self.closing.cancel();
+        self.changes.close();
+        tokio::join!(self.changes.wait(), self.pool.close());
+        if drain {
+            let running = self.select(|record| record.state != State::Paused);
+            let detail = || Some("the daemon was shut down with `on_shutdown = \"drain\"`".into());
+            join_all(running.iter().map(|sandbox| end(sandbox, Cause::Platform, detail()))).await;
+        }
+        self.machines.shut_down().await;
+    }
+}
+
+async fn end(sandbox: &Sandbox, cause: Cause, detail: Option<String>) -> Result<()> {
+    let ended = sandbox.ask(move |owner| {
+        Box::pin(async move {
+            owner.end(Ended { reason: EndReason::Destroyed, cause, at: Utc::now(), detail }).await;
+            Ok(())
+        })
+    });
+    match ended.await {
+        Err(Error::Ended(_)) => Ok(()),
+        outcome => outcome,
+    }
+}

@@ -1,0 +1,85 @@
+//! Background work: deletes what nothing refers to, and what has been kept long enough.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::{TimeDelta, Utc};
+
+use super::Service;
+use crate::id::Id;
+use crate::machine::back_off;
+use crate::store::SandboxRecord;
+
+const IDEMPOTENCY_RETENTION: TimeDelta = TimeDelta::hours(24);
+const INTERVAL: Duration = Duration::from_secs(60);
+
+impl Service {
+    /// Call it only after `recover`, which pins what running sandboxes use.
+    pub async fn start_upkeep(self: &Arc<Self>) -> anyhow::Result<()> {
+        self.remove_unowned_directories().await?;
+        let this = self.clone();
+        tokio::spawn(async move {
+            let interval = INTERVAL.min(Duration::from_secs(this.config.retention.ended_seconds));
+            loop {
+                if let Err(error) = this.collect().await {
+                    tracing::warn!("cannot clean up: {error:#}");
+                }
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                tokio::time::timeout(interval, this.machines.blobs.unpinned.notified()).await.ok();
+            }
+        });
+        Ok(())
+    }
+
+    async fn collect(&self) -> anyhow::Result<()> {
+        let stored = async {
+            let manifests = self.store.manifests().await?;
+            let blobs = manifests.iter().flat_map(|manifest| manifest.blobs());
+            Ok(blobs.map(|(_, blob)| blob.id.clone()).collect::<HashSet<_>>())
+        };
+        self.machines.blobs.collect(stored).await?;
+        let cutoff = Utc::now() - TimeDelta::seconds(self.config.retention.ended_seconds as i64);
+        loop {
+            let expired = self.store.sandboxes_ended_before(cutoff).await?;
+            if expired.is_empty() {
+                return self
+                    .store
+                    .forget_idempotency_keys(Utc::now() - IDEMPOTENCY_RETENTION)
+                    .await;
+            }
+            for id in expired {
+                self.remove_directory(id).await?;
+                self.store.forget_sandbox(id).await?;
+            }
+        }
+    }
+
+    /// A create that was cut short can leave one.
+    async fn remove_unowned_directories(&self) -> anyhow::Result<()> {
+        for entry in std::fs::read_dir(&self.dir)? {
+            if let Some(id) = entry?.file_name().to_str().and_then(|name| name.parse().ok())
+                && !self.store.sandbox_exists(id).await?
+            {
+                self.remove_directory(id).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn remove_directory(&self, sandbox: Id) -> std::io::Result<()> {
+        match tokio::fs::remove_dir_all(self.dir.join(sandbox.to_string())).await {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+            outcome => outcome,
+        }
+    }
+}
+
+/// Keeps trying to store an ending, as long as the disk has no room for it.
+pub(super) async fn store_ending(service: &Service, record: &SandboxRecord) {
+    let mut pause = Duration::ZERO;
+    while service.store.save_sandbox(record, &[]).await.is_err() {
+        pause = back_off(pause);
+        tokio::time::sleep(pause).await;
+    }
+}

@@ -1,0 +1,56 @@
+//! Watches a running guest for silence and for idleness.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use blastwall_protocol::guest::{Client, Reply, Request};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::handle::Sandbox;
+
+const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
+/// A workload that uses less than one part in this many of a CPU is not busy.
+const IDLE_CPU_RATIO: u32 = 50;
+
+pub enum Alarm {
+    Unresponsive,
+    Idle,
+}
+
+pub async fn watch(sandbox: Arc<Sandbox>, agent: Client, patience: Duration) -> Alarm {
+    let idle_limit = sandbox.record.borrow().settings.idle_pause_seconds.map(Duration::from_secs);
+    let interval = LONGEST_INTERVAL.min(patience / 2).min(idle_limit.unwrap_or(Duration::MAX) / 2);
+    let mut last = None;
+    loop {
+        let Ok(cpu_micros) = timeout(patience, async {
+            sleep(interval).await;
+            workload_cpu_micros(&agent).await
+        })
+        .await
+        else {
+            return Alarm::Unresponsive;
+        };
+        let now = (Instant::now(), cpu_micros, sandbox.egress.bytes_moved());
+        let quiet =
+            last.replace(now).is_some_and(|(then, cpu_then, bytes_then): (Instant, u64, u64)| {
+                let used = Duration::from_micros(cpu_micros.saturating_sub(cpu_then));
+                used < then.elapsed() / IDLE_CPU_RATIO && bytes_then == now.2
+            });
+        if !quiet {
+            sandbox.activity.touch();
+        } else if idle_limit.is_some_and(|limit| sandbox.activity.idle_for() >= limit) {
+            return Alarm::Idle;
+        }
+    }
+}
+
+async fn workload_cpu_micros(agent: &Client) -> u64 {
+    loop {
+        match agent.call(&Request::Usage).await {
+            Ok(Reply::Usage(usage)) => return usage.workload_cpu_micros,
+            // Clients hold every channel. That is no fault of the guest's.
+            Err(error) if error.kind() == std::io::ErrorKind::QuotaExceeded => return u64::MAX,
+            _ => sleep(Duration::from_secs(1)).await,
+        }
+    }
+}

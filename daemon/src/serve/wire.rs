@@ -1,0 +1,53 @@
+//! Builds the API process's parts, each from those below it.
+
+use std::sync::Arc;
+
+use super::Unprivileged;
+use crate::helper::Helper;
+use crate::host::layout::{DaemonLock, HelperLock};
+use crate::machine::Machines;
+use crate::pool::Pool;
+use crate::sandbox::{Parts, Service};
+use crate::snapshot::Blobs;
+use crate::store::Store;
+use crate::template::Templates;
+use crate::trust::{self, Authority};
+
+/// Also takes up the last daemon's sandboxes. The locks must be kept until the process exits.
+pub async fn assemble(
+    given: Unprivileged,
+) -> anyhow::Result<(Arc<Service>, Helper, (DaemonLock, HelperLock))> {
+    let Unprivileged { config, data, egress, .. } = given;
+    let helper = Helper::new(given.helper)?;
+    let store = Store::open(&data.database(), &given.installation).await?;
+    let authority = Authority::open(&store, &given.vault, &given.installation).await?;
+    let trusted = trust::guest_bundle(&given.roots, &authority);
+    let machines = Machines::new(
+        helper.clone(),
+        Blobs::new(data.blobs()),
+        data.machines(),
+        given.platform,
+        given.builds,
+    )?;
+    let templates = Templates::open(
+        machines.clone(),
+        store.clone(),
+        given.base,
+        trusted,
+        config.defaults.disk_mib,
+    )
+    .await?;
+    let pool = Pool::new(&config, machines.clone(), templates.clone())?;
+    let service = Service::new(Parts {
+        config,
+        store,
+        machines,
+        templates,
+        pool,
+        egress,
+        dir: data.sandboxes(),
+    });
+    service.recover().await?;
+    service.start_upkeep().await?;
+    Ok((service, helper, given.locks))
+}

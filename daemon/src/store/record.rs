@@ -1,0 +1,93 @@
+//! Sandboxes and processes as they are stored. A new field needs a default, so old records open.
+
+use std::collections::BTreeMap;
+
+use blastwall_protocol::rest::{Ended, Exit, Isolation, OnExpiry, Policy, StartedFrom, State};
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+
+use crate::config::Shape;
+use crate::id::Id;
+use crate::snapshot::{Manifest, VmmBuild};
+
+pub const RECORD_VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SandboxRecord {
+    pub version: u32,
+    pub id: Id,
+    pub tenant: String,
+    /// Counts the machines that it has run on.
+    pub epoch: u32,
+    /// Changes when its processes are replaced, by a rollback or a boot from its disk.
+    pub generation: Id,
+    pub state: State,
+    pub machine: Option<MachineRecord>,
+    /// The snapshot that it is paused in, or that its machine came from. `None` once it has ended.
+    pub origin: Option<Manifest>,
+    pub template: String,
+    pub snapshot_id: Option<Id>,
+    pub isolation: Isolation,
+    pub started_from: StartedFrom,
+    pub boot_reason: Option<String>,
+    pub shape: Shape,
+    pub disk_mib: u32,
+    pub created_at: DateTime<Utc>,
+    pub deadline: Deadline,
+    pub settings: Settings,
+    pub ended: Option<Ended>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MachineRecord {
+    pub id: Id,
+    pub vmm: VmmBuild,
+}
+
+/// What the sandbox's owner chose, and its forks inherit.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Settings {
+    pub ttl_seconds: Option<u64>,
+    pub on_expiry: OnExpiry,
+    pub idle_pause_seconds: Option<u64>,
+    pub env: BTreeMap<String, String>,
+    pub labels: BTreeMap<String, String>,
+    pub policy: Policy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Deadline {
+    Never,
+    At(DateTime<Utc>),
+    /// The clock of a paused sandbox stands still.
+    Stopped {
+        remaining_ms: i64,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProcessRecord {
+    pub version: u32,
+    pub id: Id,
+    /// The sandbox's generation that it belongs to.
+    pub generation: Id,
+    /// What the agent calls it. A clone's processes keep this and get a new `id`.
+    pub agent_id: String,
+    pub pid: Option<u32>,
+    pub command: Option<String>,
+    pub argv: Option<Vec<String>>,
+    pub user: String,
+    pub pty: bool,
+    pub started_at: DateTime<Utc>,
+    /// Kept until the guest has it, so that a restart does not cut it short.
+    pub pending_input: Option<PendingInput>,
+    pub output_bytes: [u64; 2],
+    pub exit: Option<Exit>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PendingInput {
+    pub text: String,
+    pub close: bool,
+}

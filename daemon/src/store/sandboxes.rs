@@ -1,0 +1,131 @@
+//! Sandboxes' records and labels.
+
+use anyhow::{Result, ensure};
+use blastwall_protocol::rest::State;
+use chrono::{DateTime, Utc};
+
+use super::{Paging, ProcessRecord, SandboxRecord, Store, decode, decode_all, processes};
+use crate::id::Id;
+use crate::metrics::label;
+
+#[derive(Clone, Debug, Default)]
+pub struct SandboxFilter {
+    /// Any of these, or with none, any state.
+    pub states: Vec<State>,
+    /// All of these. Without a value, the label need only be there.
+    pub labels: Vec<(String, Option<String>)>,
+}
+
+impl Store {
+    /// Writes the record together with the processes that its new machine came with, durably.
+    /// A record of an older epoch than the stored one is refused.
+    pub async fn save_sandbox(
+        &self,
+        record: &SandboxRecord,
+        inherited: &[ProcessRecord],
+    ) -> Result<()> {
+        let id = record.id.to_string();
+        let mut tx = self.writer.begin().await?;
+        let written = sqlx::query(
+            "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7)
+             ON CONFLICT (id) DO UPDATE SET node = $3, epoch = $4, state = $5, ended_at = $6, record = $7
+             WHERE sandboxes.epoch <= $4",
+        )
+        .bind(&id)
+        .bind(&record.tenant)
+        .bind(&self.node)
+        .bind(i64::from(record.epoch))
+        .bind(label(record.state))
+        .bind(record.ended.as_ref().map(|ended| ended.at.timestamp_millis()))
+        .bind(serde_json::to_string(record)?)
+        .execute(&mut *tx)
+        .await?;
+        ensure!(written.rows_affected() == 1, "the sandbox has moved on to a later epoch");
+        sqlx::query("DELETE FROM sandbox_labels WHERE sandbox_id = $1")
+            .bind(&id)
+            .execute(&mut *tx)
+            .await?;
+        for (name, value) in &record.settings.labels {
+            let insert = sqlx::query("INSERT INTO sandbox_labels VALUES ($1, $2, $3, $4)");
+            insert.bind(&id).bind(&record.tenant).bind(name).bind(value).execute(&mut *tx).await?;
+        }
+        for process in inherited {
+            processes::save(&mut *tx, &record.tenant, record.id, process).await?;
+        }
+        tx.commit().await?;
+        self.flush().await
+    }
+
+    pub async fn sandbox(&self, tenant: &str, id: Id) -> Result<Option<SandboxRecord>> {
+        let query =
+            sqlx::query_scalar("SELECT record FROM sandboxes WHERE id = $1 AND tenant = $2");
+        query
+            .bind(id.to_string())
+            .bind(tenant)
+            .fetch_optional(&self.readers)
+            .await?
+            .map(decode)
+            .transpose()
+    }
+
+    pub async fn sandbox_exists(&self, id: Id) -> Result<bool> {
+        let query = sqlx::query("SELECT 1 FROM sandboxes WHERE id = $1").bind(id.to_string());
+        Ok(query.fetch_optional(&self.readers).await?.is_some())
+    }
+
+    pub async fn sandboxes(
+        &self,
+        tenant: &str,
+        filter: &SandboxFilter,
+        paging: Paging,
+    ) -> Result<Vec<SandboxRecord>> {
+        let mut values = vec![tenant.to_owned(), paging.bound()];
+        let mut bind = |value: &str| {
+            values.push(value.to_owned());
+            format!("${}", values.len())
+        };
+        let mut sql = "SELECT record FROM sandboxes WHERE tenant = $1 AND id < $2".to_owned();
+        if !filter.states.is_empty() {
+            let states: Vec<_> = filter.states.iter().map(|state| bind(&label(state))).collect();
+            sql += &format!(" AND state IN ({})", states.join(", "));
+        }
+        for (name, value) in &filter.labels {
+            let name = bind(name);
+            let value = value
+                .as_ref()
+                .map(|value| format!("AND value = {}", bind(value)))
+                .unwrap_or_default();
+            sql += &format!(
+                " AND id IN (SELECT sandbox_id FROM sandbox_labels WHERE tenant = $1 AND name = {name} {value})"
+            );
+        }
+        sql += &format!(" ORDER BY id DESC LIMIT {}", paging.limit);
+        let query = values.iter().fold(sqlx::query_scalar(&sql), |query, value| query.bind(value));
+        decode_all(query.fetch_all(&self.readers).await?)
+    }
+
+    /// This node's sandboxes that have not ended.
+    pub async fn live_sandboxes(&self) -> Result<Vec<SandboxRecord>> {
+        let query =
+            sqlx::query_scalar("SELECT record FROM sandboxes WHERE ended_at IS NULL AND node = $1");
+        decode_all(query.bind(&self.node).fetch_all(&self.readers).await?)
+    }
+
+    /// Some of the sandboxes that ended before this time.
+    pub async fn sandboxes_ended_before(&self, time: DateTime<Utc>) -> Result<Vec<Id>> {
+        let query = sqlx::query_scalar(
+            "SELECT id FROM sandboxes WHERE ended_at < $1 AND node = $2 LIMIT 500",
+        );
+        let ids: Vec<String> =
+            query.bind(time.timestamp_millis()).bind(&self.node).fetch_all(&self.readers).await?;
+        Ok(ids.iter().map(|id| id.parse()).collect::<Result<_, _>>()?)
+    }
+
+    pub async fn forget_sandbox(&self, id: Id) -> Result<()> {
+        sqlx::query("DELETE FROM sandboxes WHERE id = $1")
+            .bind(id.to_string())
+            .execute(&self.writer)
+            .await?;
+        Ok(())
+    }
+}

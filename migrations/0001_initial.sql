@@ -1,0 +1,68 @@
+-- Portable between SQLite and PostgreSQL. Times are Unix milliseconds.
+-- A `record` or `manifest` is JSON with a version of its own. The columns beside it repeat what
+-- queries need.
+
+CREATE TABLE settings (
+    name  TEXT PRIMARY KEY,
+    value TEXT NOT NULL
+);
+
+CREATE TABLE api_keys (
+    id         TEXT PRIMARY KEY,
+    tenant     TEXT NOT NULL,
+    hash       TEXT NOT NULL UNIQUE,
+    scopes     TEXT NOT NULL,
+    created_at BIGINT NOT NULL
+);
+
+CREATE TABLE template_snapshots (
+    tenant   TEXT NOT NULL,
+    node     TEXT NOT NULL,
+    template TEXT NOT NULL,
+    size     TEXT NOT NULL,
+    lineage  TEXT NOT NULL,
+    manifest TEXT NOT NULL,
+    PRIMARY KEY (tenant, node, template, size)
+);
+
+CREATE TABLE sandboxes (
+    id       TEXT PRIMARY KEY,
+    tenant   TEXT NOT NULL,
+    node     TEXT NOT NULL,
+    epoch    BIGINT NOT NULL,
+    state    TEXT NOT NULL,
+    ended_at BIGINT,
+    record   TEXT NOT NULL
+);
+CREATE INDEX sandboxes_by_tenant ON sandboxes (tenant, id);
+CREATE INDEX sandboxes_by_state ON sandboxes (tenant, state, id);
+CREATE INDEX sandboxes_by_end ON sandboxes (ended_at);
+
+CREATE TABLE sandbox_labels (
+    sandbox_id TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
+    tenant     TEXT NOT NULL,
+    name       TEXT NOT NULL,
+    value      TEXT NOT NULL,
+    PRIMARY KEY (sandbox_id, name)
+);
+CREATE INDEX sandbox_labels_by_value ON sandbox_labels (tenant, name, value, sandbox_id);
+
+CREATE TABLE processes (
+    id         TEXT PRIMARY KEY,
+    tenant     TEXT NOT NULL,
+    sandbox_id TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
+    exited     BIGINT NOT NULL,
+    record     TEXT NOT NULL
+);
+CREATE INDEX processes_by_sandbox ON processes (sandbox_id, id);
+
+-- The ids that a request was given before it made anything, so that a repeat finds the same things.
+CREATE TABLE idempotency_keys (
+    tenant      TEXT NOT NULL,
+    name        TEXT NOT NULL,
+    fingerprint TEXT NOT NULL,
+    ids         TEXT NOT NULL,
+    created_at  BIGINT NOT NULL,
+    PRIMARY KEY (tenant, name)
+);
+CREATE INDEX idempotency_keys_by_age ON idempotency_keys (created_at);
