@@ -70,7 +70,7 @@ class Api:
         with self.open(method, path, body, **options) as response:
             return Answer(response.status, response.headers, response.read())
 
-    def get(self, path, **query):
+    def get(self, path, /, **query):
         return self.request("GET", path, query=query)
 
     def post(self, path, body):
@@ -162,7 +162,7 @@ class Sandbox:
     def put(self, path, data, **query):
         return self.api.request("PUT", f"{self.path}/files", data, query={"path": path, **query})
 
-    def get(self, path, **query):
+    def get(self, path, /, **query):
         return self.api.get(f"{self.path}/files", path=path, **query)
 
     def upload(self, path, data=b""):
