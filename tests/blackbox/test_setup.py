@@ -20,7 +20,7 @@ NEEDED_FROM_ETC = ["/etc/passwd", "/etc/group", "/etc/hosts", "/etc/resolv.conf"
 SYSTEMCTL = """
 if [ "$1" = enable ]; then
     line=$(sed -n 's/^ExecStart=//p' /etc/systemd/system/blastwall.service)
-    eval "setsid $line" < /dev/null >> "$LOG" 2>&1 &
+    eval "exec setsid $line" < /dev/null >> "$LOG" 2>&1 &
 fi
 """
 
@@ -66,7 +66,7 @@ class Machine:
 
     def calls(self, name):
         lines = map(str.split, (self.root / "calls").read_text().splitlines())
-        return [words[1:] for words in lines if words[0] == name]
+        return [words[1:] for words in lines if words[:1] == [name]]
 
     def __call__(self, *arguments, mounts=""):
         return self.cli(*arguments, mounts=f"{self._mounts}\n{mounts}")
