@@ -66,3 +66,25 @@ CREATE TABLE idempotency_keys (
     PRIMARY KEY (tenant, name)
 );
 CREATE INDEX idempotency_keys_by_age ON idempotency_keys (created_at);
+
+CREATE TABLE snapshots (
+    id         TEXT PRIMARY KEY,
+    tenant     TEXT NOT NULL,
+    node       TEXT NOT NULL,
+    name       TEXT,
+    sandbox_id TEXT NOT NULL,
+    protected  BIGINT NOT NULL,
+    record     TEXT NOT NULL,
+    UNIQUE (tenant, name)
+);
+CREATE INDEX snapshots_by_tenant ON snapshots (tenant, id);
+
+CREATE TABLE previews (
+    hash       TEXT PRIMARY KEY,
+    tenant     TEXT NOT NULL,
+    sandbox_id TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
+    port       BIGINT NOT NULL,
+    expires_at BIGINT NOT NULL
+);
+CREATE INDEX previews_by_sandbox ON previews (sandbox_id);
+CREATE INDEX previews_by_expiry ON previews (expires_at);

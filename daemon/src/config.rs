@@ -19,6 +19,11 @@ const MAX_VCPUS: u32 = 32;
 pub struct Config {
     pub listen: SocketAddr,
     pub metrics_listen: Option<SocketAddr>,
+    /// Default: the API's address, on the next port if that is free and else on any.
+    pub preview_listen: Option<SocketAddr>,
+    /// Such as `https://*.preview.example.com`. Default: `http://*.localhost:PORT`.
+    pub preview_url: Option<String>,
+    pub cors_origins: Vec<String>,
     pub state_dir: PathBuf,
     pub image_dir: Option<PathBuf>,
     pub vmm: VmmKind,
@@ -110,6 +115,7 @@ pub struct Capacity {
 #[serde(default, deny_unknown_fields)]
 pub struct Retention {
     pub ended_seconds: u64,
+    pub paused_seconds: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -126,6 +132,9 @@ impl Default for Config {
         Self {
             listen: (Ipv4Addr::LOCALHOST, 7420).into(),
             metrics_listen: None,
+            preview_listen: None,
+            preview_url: None,
+            cors_origins: Vec::new(),
             state_dir: "/var/lib/blastwall".into(),
             image_dir: None,
             vmm: VmmKind::Firecracker,
@@ -169,7 +178,7 @@ impl Default for Capacity {
 
 impl Default for Retention {
     fn default() -> Self {
-        Self { ended_seconds: 7 * 24 * 3600 }
+        Self { ended_seconds: 7 * 24 * 3600, paused_seconds: None }
     }
 }
 
@@ -240,6 +249,18 @@ impl Config {
             .round_up(vcpus.unwrap_or(defaults.vcpus), memory_mib.unwrap_or(defaults.memory_mib))
     }
 
+    /// `cors_origins` as browsers write them.
+    pub fn allowed_origins(&self) -> anyhow::Result<Vec<String>> {
+        let allowed = |text: &String| {
+            let exact = origin(text).filter(|origin| !origin.contains('*'));
+            let found = exact.or_else(|| (text == "*").then(|| text.clone()));
+            found.with_context(|| {
+                format!("`cors_origins`: `{text}` is not like `https://app.example.com`, or `*`")
+            })
+        };
+        self.cors_origins.iter().map(allowed).collect()
+    }
+
     /// Checks what the keys' types alone do not.
     pub fn check(&self) -> anyhow::Result<()> {
         let in_table = |table: &str, problem: String| anyhow::anyhow!("[{table}]: {problem}");
@@ -259,6 +280,7 @@ impl Config {
             ("capacity.sandboxes", self.capacity.sandboxes.into()),
             ("capacity.memory_mib", self.capacity.memory_mib.unwrap_or(1).into()),
             ("retention.ended_seconds", self.retention.ended_seconds),
+            ("retention.paused_seconds", self.retention.paused_seconds.unwrap_or(1)),
         ] {
             ensure!(
                 (1..=u32::MAX.into()).contains(&value),
@@ -272,12 +294,28 @@ impl Config {
             let (min, max) = pool.bounds();
             ensure!(min <= max, "[{table}]: `min` ({min}) is above `max` ({max})");
         }
+        self.allowed_origins()?;
+        if let Some(pattern) = &self.preview_url {
+            let is_origin =
+                pattern.contains("://*.") && origin(&pattern.replacen('*', "a", 1)).is_some();
+            ensure!(
+                is_origin,
+                "`preview_url` must be like `https://*.preview.example.com`, not `{pattern}`"
+            );
+        }
         ensure!(
             self.firecracker.binary.is_some() || self.firecracker.jailer.is_none(),
             "[firecracker]: `jailer` needs `binary`, since the two must be of one release"
         );
         Ok(())
     }
+}
+
+/// A scheme, host and port, and nothing more.
+fn origin(text: &str) -> Option<String> {
+    let url = url::Url::parse(text.trim()).ok()?;
+    let origin = url.origin().ascii_serialization();
+    (url.as_str() == format!("{origin}/")).then_some(origin)
 }
 
 #[cfg(test)]
@@ -310,6 +348,8 @@ mod tests {
             ("[shapes]\nvcpus = []", "`vcpus`"),
             ("[capacity]\nsandboxes = 0", "capacity.sandboxes"),
             ("vmm = \"docker\"", "firecracker"),
+            ("cors_origins = [\"example.com\"]", "cors_origins"),
+            ("preview_url = \"https://example.com\"", "preview_url"),
         ] {
             assert!(problem(text).contains(expected), "{text}: {}", problem(text));
         }

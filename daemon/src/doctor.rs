@@ -69,6 +69,7 @@ fn in_child(config: &Config, agent: &[u8]) -> anyhow::Result<String> {
         state_dir: dir.path().into(),
         listen: (Ipv4Addr::LOCALHOST, 0).into(),
         metrics_listen: None,
+        preview_listen: None,
         pool: Default::default(),
         ..config.clone()
     };

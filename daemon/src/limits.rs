@@ -15,6 +15,11 @@ pub const USER_BYTES: usize = 256;
 pub const SECONDS: u64 = 315_360_000;
 pub const WAIT_SECONDS: u64 = 3600;
 pub const RUNNING_PROCESSES: usize = 256;
+pub const FORK_CHILDREN: usize = 100;
+pub const NAME_BYTES: usize = 63;
+pub const SOCKET_MESSAGE_BYTES: usize = 1 << 20;
+/// Unused ones, for each tenant.
+pub const TICKETS: usize = 1000;
 pub const PAGE: u32 = 1000;
 pub const IDEMPOTENCY_KEY_BYTES: usize = 255;
 /// What a buffered `exec` keeps of each stream.

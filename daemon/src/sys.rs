@@ -105,6 +105,12 @@ pub fn watch(fd: impl Into<OwnedFd>, interest: Interest) -> io::Result<AsyncFd<O
     Ok(unsafe { AsyncFd::register_with_interest(fd.into(), interest) }?)
 }
 
+/// The CPU's time stamp counter.
+pub fn cycles() -> u64 {
+    // SAFETY: every x86-64 CPU has this instruction, and it touches no memory.
+    unsafe { std::arch::x86_64::_rdtsc() }
+}
+
 fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -4,17 +4,25 @@ use anyhow::{Context, anyhow};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::hkdf::{HKDF_SHA256, Salt};
+use ring::hmac;
 
 /// Names the format: a random nonce, then ChaCha20-Poly1305's output, in base64.
 const PREFIX: &str = "v1:";
 
-pub struct Vault(LessSafeKey);
+pub struct Vault(LessSafeKey, hmac::Key);
 
 impl Vault {
     pub fn new(master_key: &str) -> Self {
         let secret = Salt::new(HKDF_SHA256, b"blastwall").extract(master_key.as_bytes());
         let key = secret.expand(&[b"vault"], &CHACHA20_POLY1305).expect("HKDF can make 32 bytes");
-        Self(LessSafeKey::new(UnboundKey::from(key)))
+        let signing =
+            secret.expand(&[b"derive"], hmac::HMAC_SHA256).expect("HKDF can make 32 bytes");
+        Self(LessSafeKey::new(UnboundKey::from(key)), signing.into())
+    }
+
+    /// 32 bytes that only this key gives for this text.
+    pub fn derive(&self, text: &str) -> Vec<u8> {
+        hmac::sign(&self.1, text.as_bytes()).as_ref().to_vec()
     }
 
     /// The result opens only for the same `purpose`, so one row cannot be passed off as another.

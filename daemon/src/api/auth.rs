@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use axum::extract::{Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 
 use super::Shared;
-use super::problem::Problem;
+use super::problem::{Problem, Result};
 use crate::id::sha256;
 use crate::sandbox::Caller;
 use crate::store::Store;
@@ -23,13 +23,8 @@ impl Keys {
         Ok(Self(keys.map(|(hash, tenant)| (hash, Caller { tenant })).collect()))
     }
 
-    fn caller(&self, request: &Request) -> Result<Caller, Problem> {
-        let refuse = |detail| {
-            Problem::new(StatusCode::UNAUTHORIZED, "unauthorized", detail)
-                .hint("send `Authorization: Bearer KEY`; the first key is in admin.key in the state directory")
-        };
-        let value = request
-            .headers()
+    pub(super) fn caller(&self, headers: &HeaderMap) -> Result<Caller> {
+        let value = headers
             .get(header::AUTHORIZATION)
             .ok_or_else(|| refuse("the request has no API key"))?;
         let bearer = value.to_str().ok().and_then(|value| value.split_once(' '));
@@ -47,8 +42,38 @@ pub async fn require_key(
     State(api): State<Shared>,
     mut request: Request,
     next: Next,
-) -> Result<Response, Problem> {
-    let caller = api.keys.caller(&request)?;
+) -> Result<Response> {
+    let ticket = if request.headers().contains_key(header::AUTHORIZATION) {
+        None
+    } else {
+        take_ticket(&mut request)
+    };
+    let caller = match ticket {
+        None => api.keys.caller(request.headers())?,
+        Some(_) if request.method() != Method::GET => {
+            return Err(refuse("a ticket works only for a GET"));
+        }
+        Some(ticket) => api
+            .tickets
+            .redeem(&ticket)
+            .ok_or_else(|| refuse("the ticket is not valid, used or expired"))?,
+    };
     request.extensions_mut().insert(caller);
     Ok(next.run(request).await)
+}
+
+/// Removes the ticket from the query, so that neither a handler nor a guest sees it.
+fn take_ticket(request: &mut Request) -> Option<String> {
+    let pairs = request.uri().query()?.split('&');
+    let (tickets, rest): (Vec<_>, Vec<_>) = pairs.partition(|pair| pair.starts_with("ticket="));
+    let ticket = tickets.first()?.strip_prefix("ticket=")?.to_owned();
+    let query = if rest.is_empty() { String::new() } else { format!("?{}", rest.join("&")) };
+    *request.uri_mut() = format!("{}{query}", request.uri().path()).parse().ok()?;
+    Some(ticket)
+}
+
+fn refuse(detail: &str) -> Problem {
+    Problem::new(StatusCode::UNAUTHORIZED, "unauthorized", detail).hint(
+        "send `Authorization: Bearer KEY`; the first key is in admin.key in the state directory",
+    )
 }

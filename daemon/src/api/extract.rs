@@ -183,15 +183,15 @@ impl Query {
         }
     }
 
-    pub fn limit(&mut self) -> Result<u32> {
-        let limit = self.optional("limit")?.unwrap_or(100);
+    pub fn limit(&mut self, default: u32) -> Result<u32> {
+        let limit = self.optional("limit")?.unwrap_or(default);
         let fits = (1..=limits::PAGE).contains(&limit);
         fits.then_some(limit)
             .ok_or_else(|| Problem::invalid(format!("`limit` must be from 1 to {}", limits::PAGE)))
     }
 
     pub fn paging(&mut self) -> Result<Paging> {
-        Ok(Paging { limit: self.limit()?, before: self.optional("cursor")? })
+        Ok(Paging { limit: self.limit(100)?, before: self.optional("cursor")? })
     }
 
     /// Each `label=NAME=VALUE` or `label=NAME`.
@@ -204,7 +204,7 @@ impl Query {
     }
 
     pub fn finish(self) -> Result<()> {
-        match self.0.iter().find(|(name, _)| name != "ticket") {
+        match self.0.first() {
             Some((name, _)) => {
                 Err(Problem::invalid(format!("unknown query parameter `{}`", excerpt(name))))
             }

@@ -6,20 +6,25 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use blastwall_protocol::guest::{FileOp, GuestPath};
-use blastwall_protocol::rest::FileInfo;
+use blastwall_protocol::rest::{FileInfo, MakeDirectory, MoveFile, Page, WatchEvent};
+use futures::StreamExt;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::Shared;
-use super::extract::{Path, Query, discard};
+use super::extract::{Input, Path, Query, discard};
 use super::problem::{Problem, Result};
 use super::spec::Binary;
+use super::{Shared, ndjson};
 use crate::sandbox::{Caller, Download, FileTarget};
 
 pub fn routes() -> OpenApiRouter<Shared> {
     OpenApiRouter::new()
-        .routes(routes!(upload_file, download_file))
+        .routes(routes!(upload_file, download_file, remove_file))
+        .routes(routes!(list_files))
+        .routes(routes!(make_directory))
+        .routes(routes!(move_file))
+        .routes(routes!(watch_files))
         .routes(routes!(stat_file))
         .routes(routes!(upload_archive, download_archive))
 }
@@ -150,4 +155,78 @@ async fn download_archive(
     let download =
         api.service.download(Place::from(query)?.within(&caller, &id), FileOp::Pack).await?;
     Ok(serve(download, "application/x-tar"))
+}
+
+/// Remove a file, a link or a directory
+#[utoipa::path(delete, path = "/v1/sandboxes/{id}/files", tag = "files",
+    params(("id" = String, Path), Place, ("recursive" = Option<bool>, Query, description = "With all that a directory holds")),
+    responses((status = 204, description = "Removed")))]
+async fn remove_file(
+    State(api): State<Shared>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<String>,
+    mut query: Query,
+) -> Result<StatusCode> {
+    let recursive = query.flag("recursive")?;
+    api.service.remove_file(Place::from(query)?.within(&caller, &id), recursive).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// List a directory, by name
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files/list", tag = "files",
+    params(("id" = String, Path), Place, ("limit" = Option<u32>, Query, description = "Default: 1000"), ("cursor" = Option<String>, Query)),
+    responses((status = 200, description = "One page", body = Page<FileInfo>)))]
+async fn list_files(
+    State(api): State<Shared>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<String>,
+    mut query: Query,
+) -> Result<Json<Page<FileInfo>>> {
+    let (limit, cursor) = (query.limit(crate::limits::PAGE)?, query.optional("cursor")?);
+    Ok(Json(api.service.list_files(Place::from(query)?.within(&caller, &id), limit, cursor).await?))
+}
+
+/// Make a directory and its parents
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/files/mkdir", tag = "files", params(("id" = String, Path)),
+    request_body = MakeDirectory, responses((status = 200, description = "The directory, which may have existed", body = FileInfo)))]
+async fn make_directory(
+    State(api): State<Shared>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<String>,
+    Input(request, _): Input<MakeDirectory>,
+) -> Result<Json<FileInfo>> {
+    let (place, op) = (
+        Place { path: GuestPath::new(request.path), user: request.user },
+        FileOp::MakeDir { mode: mode(request.mode)? },
+    );
+    Ok(Json(api.service.file_entry(place.within(&caller, &id), op).await?))
+}
+
+/// Move or rename a file or directory
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/files/move", tag = "files", params(("id" = String, Path)),
+    request_body = MoveFile, responses((status = 200, description = "The entry in its new place", body = FileInfo)))]
+async fn move_file(
+    State(api): State<Shared>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<String>,
+    Input(request, _): Input<MoveFile>,
+) -> Result<Json<FileInfo>> {
+    let place = Place { path: GuestPath::new(request.from), user: request.user };
+    Ok(Json(api.service.move_file(place.within(&caller, &id), GuestPath::new(request.to)).await?))
+}
+
+/// Watch a directory for changes
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/files/watch", tag = "files",
+    params(("id" = String, Path), Place, ("recursive" = Option<bool>, Query)),
+    responses((status = 200, description = "The events", body = WatchEvent, content_type = "application/x-ndjson")))]
+async fn watch_files(
+    State(api): State<Shared>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<String>,
+    mut query: Query,
+) -> Result<Response> {
+    let recursive = query.flag("recursive")?;
+    Ok(ndjson::respond(
+        api.service.watch_files(Place::from(query)?.within(&caller, &id), recursive).await?.map(Ok),
+    ))
 }

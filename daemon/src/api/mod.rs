@@ -1,25 +1,36 @@
 //! The REST API: a thin adapter from HTTP to the sandbox service.
 
 mod auth;
+mod cors;
 mod extract;
 mod files;
 mod health;
+mod lifecycle;
 mod ndjson;
 mod observe;
+mod ports;
+mod previews;
 mod problem;
 mod processes;
+mod relay;
 mod sandboxes;
 mod server;
+mod snapshots;
+mod sockets;
 mod spec;
+mod tickets;
 
 pub use auth::Keys;
+pub use previews::router as preview_router;
 pub use server::serve;
+pub use tickets::Tickets;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use axum::Router;
 use axum::middleware::{from_fn, from_fn_with_state};
+use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::sandbox::Service;
@@ -27,30 +38,48 @@ use crate::sandbox::Service;
 pub struct Api {
     pub service: Arc<Service>,
     pub keys: Keys,
+    pub tickets: Tickets,
+    /// A preview's URL, with `*` for its token.
+    pub preview_url: String,
     /// Whether sandboxes can be created without waiting for a first snapshot.
     pub ready: AtomicBool,
 }
 
 type Shared = Arc<Api>;
 
-/// The routes that need a key.
+/// The routes that need a key, less those to guests' ports, which take any method and path.
 fn guarded() -> OpenApiRouter<Shared> {
-    sandboxes::routes().merge(processes::routes()).merge(files::routes()).merge(health::guarded())
+    let groups = [
+        sandboxes::routes(),
+        lifecycle::routes(),
+        snapshots::routes(),
+        processes::routes(),
+        files::routes(),
+        sockets::routes(),
+        previews::routes(),
+        tickets::routes(),
+    ];
+    groups.into_iter().fold(health::guarded(), OpenApiRouter::merge)
 }
 
 pub fn openapi() -> utoipa::openapi::OpenApi {
-    spec::complete(guarded().into_openapi(), health::open().into_openapi())
+    let guarded = guarded().into_openapi().merge_from(ports::Description::openapi());
+    spec::complete(guarded, health::open().into_openapi())
 }
 
-pub fn router(api: Shared) -> Router {
-    let guarded =
-        Router::from(guarded()).route_layer(from_fn_with_state(api.clone(), auth::require_key));
-    guarded
+pub fn router(api: Shared) -> anyhow::Result<Router> {
+    let guarded = Router::from(guarded()).merge(ports::routes());
+    let mut router = guarded
+        .route_layer(from_fn_with_state(api.clone(), auth::require_key))
         .merge(health::open())
         .fallback(problem::no_route)
         .method_not_allowed_fallback(problem::wrong_method)
-        .layer(from_fn(observe::request))
-        .with_state(api)
+        .layer(from_fn(observe::request));
+    let origins = api.service.config.allowed_origins()?;
+    if !origins.is_empty() {
+        router = router.layer(from_fn_with_state(Arc::new(origins), cors::allow));
+    }
+    Ok(router.with_state(api))
 }
 
 /// For `metrics_listen`, which takes no key.

@@ -51,6 +51,23 @@ impl From<Error> for Problem {
             ),
             Error::ProcessNotFound(_) => (S::NOT_FOUND, "process_not_found", None),
             Error::Ended(ended) => (S::CONFLICT, "sandbox_ended", ended.detail.clone()),
+            Error::SnapshotNotFound(_) => (
+                S::NOT_FOUND,
+                "snapshot_not_found",
+                text("`blastwall snapshot ls` shows the ones that do"),
+            ),
+            Error::SnapshotNameTaken(_) => (
+                S::CONFLICT,
+                "snapshot_name_taken",
+                text("choose another name, or delete that snapshot"),
+            ),
+            Error::SnapshotProtected => (
+                S::CONFLICT,
+                "snapshot_protected",
+                text("first set `protected` to false, or run `blastwall snapshot unprotect`"),
+            ),
+            Error::PreviewNotFound => (S::NOT_FOUND, "preview_not_found", None),
+            Error::Paused => (S::CONFLICT, "sandbox_paused", None),
             Error::ProcessExited => (S::CONFLICT, "process_exited", None),
             Error::StdinClosed => (
                 S::CONFLICT,
@@ -79,6 +96,11 @@ impl From<Error> for Problem {
                 text("nothing was changed; free some space in the state directory, and try again"),
             ),
             Error::ShuttingDown => (S::SERVICE_UNAVAILABLE, "shutting_down", None),
+            Error::Damaged(damage) if matches!(damage.part, "memory" | "state") => (
+                S::CONFLICT,
+                "snapshot_damaged",
+                text("its files are whole: `boot` (or `--boot`) starts it from its disk"),
+            ),
             Error::Damaged(_) => (
                 S::CONFLICT,
                 "snapshot_damaged",

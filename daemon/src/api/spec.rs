@@ -1,6 +1,6 @@
 //! Completes the OpenAPI description that the routes generate with what all of them share.
 
-use blastwall_protocol::rest::{OutputEvent, Problem};
+use blastwall_protocol::rest::{OutputEvent, Problem, SocketControl};
 use utoipa::OpenApi;
 use utoipa::openapi::path::Operation;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
@@ -12,7 +12,7 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
         title = "Blastwall",
         description = "Run unvetted code in microVMs that reach only what you allow."
     ),
-    components(schemas(Problem, OutputEvent))
+    components(schemas(Problem, OutputEvent, SocketControl))
 )]
 struct Root;
 

@@ -4,6 +4,8 @@
 //! over a copy of the memory that it started from afterwards. Nothing that fails here harms it.
 
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -13,11 +15,18 @@ use tokio::task::spawn_blocking;
 use super::{Machine, Machines};
 use crate::config::Shape;
 use crate::fault;
+use crate::id::Id;
 use crate::snapshot::{Blob, Draft, GuestImage, Manifest, Pinned, Platform, TemplateInfo, sparse};
 use crate::vmm::file;
 
 /// A guest that cannot sync in time is captured all the same: its memory has the unwritten data.
 const SYNC_PATIENCE: Duration = Duration::from_secs(10);
+
+/// A snapshot's disk is only ever copied. It keeps the mode that a thawed VMM needs.
+const DISK_MODE: u32 = 0o660;
+const HEADROOM_BYTES: u64 = 16 << 20;
+/// In a machine's directory: the pages saved so far were discarded, so the next save needs them all.
+const CHANGES_LOST: &str = "changes-lost";
 
 pub struct Capture<'a> {
     pub template: &'a TemplateInfo,
@@ -40,6 +49,7 @@ pub enum Keep {
 
 impl Machines {
     pub async fn capture(&self, machine: &Machine, capture: Capture<'_>) -> anyhow::Result<Pinned> {
+        self.check_room(machine, &capture)?;
         let drafts = ["disk", "memory", "state"].map(|part| self.blobs.draft(part));
         let paths = drafts.each_ref().map(|draft| draft.path.clone());
         tokio::time::timeout(SYNC_PATIENCE, machine.agent.call(&Request::Sync)).await.ok();
@@ -54,11 +64,52 @@ impl Machines {
         if outcome.is_err() {
             // At once, since a full disk is the likeliest cause.
             paths.iter().for_each(|path| drop(fs::remove_file(path)));
+            discard_changes(&machine.slot.jail.dir).ok();
             if !thaw_early {
                 machine.thaw().await?;
             }
         }
         outcome
+    }
+
+    /// Refuses a snapshot that cannot fit before the guest is touched and the disk is filled.
+    fn check_room(&self, machine: &Machine, capture: &Capture<'_>) -> anyhow::Result<()> {
+        let dir = &machine.slot.jail.dir;
+        let disk = (capture.keep == Keep::Running).then(|| dir.join(file::DISK));
+        let copied = capture.base.map(|base| self.blobs.path(base)).into_iter().chain(disk);
+        let needed = HEADROOM_BYTES
+            + copied.map(|path| path.metadata().map_or(0, |file| file.blocks() * 512)).sum::<u64>();
+        let fs = rustix::fs::statvfs(dir)?;
+        let (needed_mib, free_mib) = (needed >> 20, fs.f_bavail.saturating_mul(fs.f_frsize) >> 20);
+        if free_mib < needed_mib {
+            let problem = format!(
+                "the snapshot needs at least {needed_mib} MiB, and {free_mib} MiB are free"
+            );
+            return Err(anyhow::Error::from(std::io::Error::from_raw_os_error(libc::ENOSPC))
+                .context(problem));
+        }
+        Ok(())
+    }
+
+    /// Makes a snapshot of the disk of a machine whose VMM is gone, and with it its memory.
+    pub async fn salvage(
+        &self,
+        machine: Id,
+        origin: &Manifest,
+        why: &str,
+        names: Vec<String>,
+    ) -> anyhow::Result<Pinned> {
+        let (draft, blobs) = (self.blobs.draft("disk"), self.blobs.clone());
+        fs::hard_link(self.disk_of(machine), &draft.path)?;
+        let seal =
+            move || draft.seal(DISK_MODE).and_then(|disk| blobs.sync().map(|()| (disk, draft)));
+        let (disk, _pin) = spawn_blocking(seal).await??;
+        Ok(self.blobs.hold(Manifest {
+            disk,
+            memory_lost: Some(why.into()),
+            names,
+            ..origin.clone()
+        }))
     }
 
     /// The part for which the guest is frozen.
@@ -74,7 +125,14 @@ impl Machines {
         slot.equip(&[], &[file::SAVED_MEMORY, file::SAVED_STATE], None).await?;
         driver.freeze(&slot.jail).await?;
         fault::step("capture.frozen")?;
-        driver.save(&slot.jail, !self.diffs_work).await?;
+        let marker = slot.jail.dir.join(CHANGES_LOST);
+        let lost = marker.exists();
+        driver
+            .save(&slot.jail, !self.diffs_work || (lost && driver.forgets_saved_changes()))
+            .await?;
+        if lost {
+            fs::remove_file(marker)?;
+        }
         fault::step("capture.saved")?;
         let (from, to, keep) = (slot.jail.dir.join(file::DISK), disk.path.clone(), capture.keep);
         let take_disk = move || match keep {
@@ -105,8 +163,7 @@ impl Machines {
                 None => drop(sparse::copy(&changes, &memory.path)?),
             }
             sparse::copy(&dir.join(file::SAVED_STATE), &state.path)?;
-            // A disk is only ever copied. It keeps the mode that a thawed VMM would need.
-            let sealed = [disk.seal(0o660)?, memory.seal(memory_mode)?, state.seal(0o444)?];
+            let sealed = [disk.seal(DISK_MODE)?, memory.seal(memory_mode)?, state.seal(0o444)?];
             blobs.sync()?;
             std::io::Result::Ok((sealed, drafts))
         };
@@ -124,9 +181,16 @@ impl Machines {
             disk,
             memory,
             state,
+            memory_lost: None,
             names,
         }))
     }
+}
+
+/// Gives back the space of a failed save. The rename needs none, and cannot happen by halves.
+fn discard_changes(dir: &Path) -> std::io::Result<()> {
+    fs::rename(dir.join(file::SAVED_MEMORY), dir.join(CHANGES_LOST))?;
+    File::create(dir.join(CHANGES_LOST)).map(drop)
 }
 
 impl Machine {

@@ -18,7 +18,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, ensure};
 use blastwall_protocol::guest::{self, Client, Control, Ending, Frame, Program, Reply, Request};
 use blastwall_protocol::rest::EndReason;
 use tokio::sync::Semaphore;
@@ -88,11 +88,14 @@ impl Machines {
         }))
     }
 
-    /// Why this host cannot restore the snapshot's memory, if it cannot.
-    pub fn obstacle(&self, manifest: &Manifest) -> Option<String> {
+    /// Why this host cannot restore the snapshot's memory, if it cannot. A guest that carries on
+    /// keeps the VMM that it has. A new one gets the kind that is configured.
+    pub fn obstacle(&self, manifest: &Manifest, kind: Restore) -> Option<String> {
         let Platform { vmm, host } = &manifest.platform;
         let here = &self.hosts[vmm.kind.name()];
-        if vmm.kind != self.platform.vmm.kind {
+        if manifest.memory_lost.is_some() {
+            manifest.memory_lost.clone()
+        } else if vmm.kind != self.platform.vmm.kind && kind == Restore::Clone {
             let (then, now) = (vmm.kind.name(), self.platform.vmm.kind.name());
             Some(format!("its memory was saved by {then}, and this host runs {now}"))
         } else if host != here {
@@ -169,13 +172,20 @@ impl Machine {
         self.slot.destroy().await;
     }
 
-    /// Makes a request that is answered with `Done`, under the deadline of a start.
-    pub async fn tell(&self, request: &Request) -> anyhow::Result<()> {
+    /// Makes a request that has one answer, under the deadline of a start.
+    pub async fn ask(&self, request: &Request) -> anyhow::Result<Reply> {
         match self.slot.supervise(async { Ok(self.agent.call(request).await?) }).await? {
-            Reply::Done => Ok(()),
             Reply::Failed(failure) => Err(failure.into()),
-            _ => bail!("the agent gave an answer that does not fit"),
+            reply => Ok(reply),
         }
+    }
+
+    async fn tell(&self, request: &Request) -> anyhow::Result<()> {
+        ensure!(
+            self.ask(request).await? == Reply::Done,
+            "the agent gave an answer that does not fit"
+        );
+        Ok(())
     }
 
     /// Corrects the guest's clock until a request has been quick enough to trust.

@@ -52,6 +52,22 @@ pub fn env(env: &BTreeMap<String, String>) -> Result<()> {
     arguments("env", env.iter().map(|(name, value)| format!("{name}={value}")))
 }
 
+/// A name that can stand in a path, and cannot be taken for an id.
+pub fn name(field: &str, name: &str) -> Result<()> {
+    let most = limits::NAME_BYTES;
+    let fits = name.len() <= most
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    require(fits, || {
+        format!(
+            "`{field}` must be 1 to {most} letters, digits, `.`, `_` or `-`, starting with a letter or digit"
+        )
+    })?;
+    require(name.parse::<crate::id::Id>().is_err(), || {
+        format!("`{field}` cannot have the form of an id")
+    })
+}
+
 pub fn labels(labels: &BTreeMap<String, String>) -> Result<()> {
     require(labels.len() <= limits::LABELS, || {
         format!("`labels` has more than {} entries", limits::LABELS)

@@ -1,4 +1,4 @@
-//! Creates sandboxes.
+//! Creates sandboxes, from a template or a snapshot.
 //!
 //! The record is written once, when the machine is ready. Until then the machine is nobody's, and
 //! the next daemon removes such machines.
@@ -6,19 +6,21 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use blastwall_protocol::rest::{self, StartedFrom, State};
+use blastwall_protocol::rest::{self, CreateSandbox, State};
 use chrono::Utc;
 
-use super::owner::deadline_after;
-use super::{Caller, Error, Idempotency, Result, Service, check, view};
+use super::idempotency::Reserved;
+use super::revive::{Revived, Source};
+use super::{Caller, Error, Idempotency, Result, Service, check, process, view};
+use crate::config::Shape;
 use crate::egress::Layer;
 use crate::id::Id;
-use crate::machine::Machine;
+use crate::machine::Restore;
 use crate::metrics::{METRICS, label};
 use crate::pool::{Fresh, Room};
-use crate::snapshot::Pinned;
-use crate::store::{MachineRecord, RECORD_VERSION, SandboxRecord, Settings};
-use crate::{fault, limits, template};
+use crate::store::{Deadline, ProcessRecord, RECORD_VERSION, SandboxRecord, Settings};
+use crate::template::{self, Variant};
+use crate::{fault, limits};
 
 /// A sandbox that has all it needs but a record.
 pub(super) struct Newborn {
@@ -27,78 +29,143 @@ pub(super) struct Newborn {
     pub settings: Settings,
     pub layer: Arc<Layer>,
     pub room: Room,
-    pub machine: Machine,
-    pub origin: Pinned,
-    pub started_from: StartedFrom,
+    pub revived: Revived,
     pub disk_mib: u32,
+    pub snapshot_id: Option<Id>,
+}
+
+enum Origin {
+    Template(Variant),
+    Snapshot(Id, Source),
 }
 
 impl Service {
     pub async fn create(
         self: &Arc<Self>,
         caller: &Caller,
-        request: rest::CreateSandbox,
+        request: CreateSandbox,
         once: Option<Idempotency>,
     ) -> Result<rest::Sandbox> {
-        let (began, config) = (Instant::now(), &self.config);
-        let settings = Settings {
-            ttl_seconds: check::seconds(
-                "ttl_seconds",
-                request.ttl_seconds.unwrap_or(Some(config.defaults.ttl_seconds)),
-            )?,
-            on_expiry: request.on_expiry.unwrap_or_default(),
-            idle_pause_seconds: check::seconds("idle_pause_seconds", request.idle_pause_seconds)?,
-            env: request.env,
-            labels: request.labels,
-            policy: request.policy.unwrap_or_default(),
-        };
-        check::env(&settings.env)?;
-        check::labels(&settings.labels)?;
+        let began = Instant::now();
+        let mut settings = self.settings(&request)?;
         let layer = self.egress.compile(&settings.policy)?;
         let wait = self.wait(request.wait_seconds)?;
+        let reserved = self.reserve(caller, once, 1).await?;
+        let id = reserved.ids[0];
+        if let Some(sandbox) = self.made_before(caller, &reserved, id).await? {
+            return Ok(sandbox);
+        }
+        let (origin, shape, disk_mib) = match &request.snapshot_id {
+            None => self.template_origin(&request)?,
+            Some(reference) => {
+                self.snapshot_origin(caller, reference, &request, &mut settings).await?
+            }
+        };
+        let room = self.admit(shape.memory_mib, wait).await?;
+        let (this, tenant, boot) = (self.clone(), caller.tenant.clone(), request.boot);
+        self.detach(async move {
+            let (_busy, _reserved) = (this.machines.foreground.busy(), reserved);
+            let (revived, snapshot_id, processes) = match origin {
+                Origin::Template(variant) => {
+                    let (Fresh { machine, snapshot }, started_from) =
+                        this.pool.take(&variant).await?;
+                    (
+                        Revived { machine, origin: snapshot, started_from, boot_reason: None },
+                        None,
+                        Vec::new(),
+                    )
+                }
+                Origin::Snapshot(id, source) => {
+                    (this.revive(&source, Restore::Clone, boot).await?, Some(id), source.processes)
+                }
+            };
+            if disk_mib > revived.origin.disk_mib() {
+                revived.machine.grow_disk(disk_mib).await?;
+            }
+            let newborn =
+                Newborn { id, tenant, settings, layer, room, revived, disk_mib, snapshot_id };
+            let sandbox = this.register(newborn, &processes).await?;
+            METRICS.create_seconds.observe(began.elapsed().as_secs_f64());
+            Ok(sandbox)
+        })
+        .await
+    }
+
+    fn settings(&self, request: &CreateSandbox) -> Result<Settings> {
+        check::env(&request.env)?;
+        check::labels(&request.labels)?;
+        let ttl_seconds = request.ttl_seconds.unwrap_or(Some(self.config.defaults.ttl_seconds));
+        Ok(Settings {
+            ttl_seconds: check::seconds("ttl_seconds", ttl_seconds)?,
+            on_expiry: request.on_expiry.unwrap_or_default(),
+            idle_pause_seconds: check::seconds("idle_pause_seconds", request.idle_pause_seconds)?,
+            env: request.env.clone(),
+            labels: request.labels.clone(),
+            policy: request.policy.clone().unwrap_or_default(),
+        })
+    }
+
+    fn template_origin(&self, request: &CreateSandbox) -> Result<(Origin, Shape, u32)> {
+        check::require(!request.boot, || "`boot` needs `snapshot_id`".into())?;
+        let config = &self.config;
         let shape = config.shape(request.vcpus, request.memory_mib).map_err(Error::Invalid)?;
         let disk_mib = config
             .shapes
             .check_disk(request.disk_mib.unwrap_or(config.defaults.disk_mib))
             .map_err(Error::Invalid)?;
         let name = request.template.as_deref().unwrap_or(template::BASE);
-        let variant = self.templates.variant(name, shape, disk_mib).ok_or_else(|| {
-            Error::TemplateNotFound {
-                name: check::excerpt(name),
-                known: self.templates.names().join(", "),
-            }
-        })?;
+        let missing = || Error::TemplateNotFound {
+            name: check::excerpt(name),
+            known: self.templates.names().join(", "),
+        };
+        let variant = self.templates.variant(name, shape, disk_mib).ok_or_else(missing)?;
+        Ok((Origin::Template(variant), shape, disk_mib))
+    }
 
-        let reserved = self.reserve(caller, once, 1).await?;
-        let id = reserved.ids[0];
-        if reserved.repeated && self.store.sandbox_exists(id).await? {
-            return self.inspect(caller, &id.to_string()).await;
+    /// The snapshot gives the size and the variables. It gives no policy: that is never implied.
+    async fn snapshot_origin(
+        &self,
+        caller: &Caller,
+        reference: &str,
+        request: &CreateSandbox,
+        settings: &mut Settings,
+    ) -> Result<(Origin, Shape, u32)> {
+        check::require(request.template.is_none(), || {
+            "give either `template` or `snapshot_id`".into()
+        })?;
+        let record = self.find_snapshot(caller, reference).await?;
+        let (shape, least_disk) = (record.manifest.shape, record.manifest.disk_mib());
+        for (field, asked, fixed) in [
+            ("vcpus", request.vcpus, shape.vcpus),
+            ("memory_mib", request.memory_mib, shape.memory_mib),
+        ] {
+            check::require(asked.is_none_or(|asked| asked == fixed), || {
+                format!("`{field}` cannot differ from the snapshot's {fixed}")
+            })?;
         }
-        let room = self.admit(shape.memory_mib, wait).await?;
-        let (this, tenant) = (self.clone(), caller.tenant.clone());
-        self.detach(async move {
-            let (_busy, _reserved) = (this.machines.foreground.busy(), reserved);
-            let (Fresh { machine, snapshot: origin }, started_from) =
-                this.pool.take(&variant).await?;
-            if disk_mib > origin.disk_mib() {
-                machine.grow_disk(disk_mib).await?;
-            }
-            let newborn = Newborn {
-                id,
-                tenant,
-                settings,
-                layer,
-                room,
-                machine,
-                origin,
-                started_from,
-                disk_mib,
-            };
-            let sandbox = this.register(newborn).await?;
-            METRICS.create_seconds.observe(began.elapsed().as_secs_f64());
-            Ok(sandbox)
-        })
-        .await
+        let disk_mib = request
+            .disk_mib
+            .map_or(Ok(least_disk), |mib| self.config.shapes.check_disk(mib))
+            .map_err(Error::Invalid)?;
+        check::require(disk_mib >= least_disk, || {
+            format!("`disk_mib` cannot be below the snapshot's {least_disk}")
+        })?;
+        settings.env = record.env.clone().into_iter().chain(request.env.clone()).collect();
+        check::env(&settings.env)?;
+        Ok((Origin::Snapshot(record.id, self.source_of(record)), shape, disk_mib))
+    }
+
+    /// The sandbox that an earlier request with the same idempotency key made, if it did.
+    pub(super) async fn made_before(
+        &self,
+        caller: &Caller,
+        reserved: &Reserved,
+        id: Id,
+    ) -> Result<Option<rest::Sandbox>> {
+        if !reserved.repeated || !self.store.sandbox_exists(id).await? {
+            return Ok(None);
+        }
+        self.inspect(caller, &id.to_string()).await.map(Some)
     }
 
     pub(super) fn wait(&self, wait_seconds: Option<u64>) -> Result<Duration> {
@@ -114,35 +181,46 @@ impl Service {
         Ok(room.ok_or(Error::ShuttingDown)??)
     }
 
-    pub(super) async fn register(self: &Arc<Self>, newborn: Newborn) -> Result<rest::Sandbox> {
-        let Newborn { id, tenant, settings, layer, room, machine, origin, started_from, disk_mib } =
-            newborn;
-        let record = SandboxRecord {
+    /// `processes` describes those that the machine's snapshot may hold.
+    pub(super) async fn register(
+        self: &Arc<Self>,
+        newborn: Newborn,
+        processes: &[ProcessRecord],
+    ) -> Result<rest::Sandbox> {
+        let Newborn { id, tenant, settings, layer, room, revived, disk_mib, snapshot_id } = newborn;
+        let started_from = revived.started_from;
+        let mut record = SandboxRecord {
             version: RECORD_VERSION,
             id,
             tenant,
-            epoch: 1,
-            generation: Id::generate(),
+            epoch: 0,
+            generation: id,
             state: State::Running,
-            machine: Some(MachineRecord { id: machine.id(), vmm: machine.build().clone() }),
-            origin: Some((*origin).clone()),
-            template: origin.template.name.clone(),
-            snapshot_id: None,
-            isolation: machine.driver().isolation(),
+            machine: None,
+            origin: None,
+            template: revived.origin.template.name.clone(),
+            snapshot_id,
+            isolation: revived.machine.driver().isolation(),
             started_from,
             boot_reason: None,
-            shape: origin.shape,
+            shape: revived.origin.shape,
             disk_mib,
             created_at: Utc::now(),
-            deadline: deadline_after(settings.ttl_seconds),
+            deadline: Deadline::after(settings.ttl_seconds),
             settings,
             ended: None,
         };
-        let (mut owner, mailbox) = self.assemble(record.clone(), origin, layer)?;
+        revived.describe(&mut record, true);
+        let inherited = revived.inherit(processes, record.generation).await?;
+        let (mut owner, mailbox) = self.assemble(record.clone(), revived.origin, layer)?;
         fault::step("create.claimed").map_err(anyhow::Error::from)?;
-        self.store.save_sandbox(&record, &[]).await?;
+        if let Err(error) = self.store.save_sandbox(&record, &inherited).await {
+            self.remove_directory(id).await.ok();
+            return Err(error.into());
+        }
         fault::step("create.recorded").ok();
-        owner.install(machine, room);
+        owner.install(revived.machine, room);
+        process::inherit(self, &owner.sandbox, inherited);
         self.enrol(&owner.sandbox);
         tokio::spawn(owner.run(mailbox));
         METRICS.creates.with_label_values(&[&label(started_from)]).inc();

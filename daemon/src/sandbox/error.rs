@@ -25,6 +25,16 @@ pub enum Error {
     ProcessNotFound(String),
     #[error("the sandbox has ended ({})", label(.0.reason))]
     Ended(Ended),
+    #[error("snapshot `{0}` does not exist")]
+    SnapshotNotFound(String),
+    #[error("a snapshot named `{0}` exists")]
+    SnapshotNameTaken(String),
+    #[error("the snapshot is protected")]
+    SnapshotProtected,
+    #[error("this preview does not exist, or has expired")]
+    PreviewNotFound,
+    #[error("the sandbox is paused")]
+    Paused,
     #[error("the process has exited")]
     ProcessExited,
     #[error("the process has exited, or its standard input is closed")]

@@ -5,7 +5,7 @@ use std::pin::pin;
 use blastwall_protocol::guest::{
     Channel, Control, Entry, FileOp, Frame, GuestPath, Reply, Request,
 };
-use blastwall_protocol::rest;
+use blastwall_protocol::rest::{self, Page, WatchEvent};
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
 
@@ -39,10 +39,74 @@ impl Service {
         Ok((channel.map_err(Error::on_channel)?, hold))
     }
 
-    /// For `Stat`, `MakeDir` and `Move`.
+    /// For `Stat` and `MakeDir`.
     pub async fn file_entry(&self, target: FileTarget<'_>, op: FileOp) -> Result<rest::FileInfo> {
         let (mut channel, _hold) = self.open_file(target, op).await?;
         Ok(view::file(entry(&mut channel).await?))
+    }
+
+    pub async fn move_file(&self, target: FileTarget<'_>, to: GuestPath) -> Result<rest::FileInfo> {
+        check::not_empty("from", &target.path.0, limits::PATH_BYTES)?;
+        check::not_empty("to", &to.0, limits::PATH_BYTES)?;
+        self.file_entry(target, FileOp::Move { to }).await
+    }
+
+    pub async fn remove_file(&self, target: FileTarget<'_>, recursive: bool) -> Result<()> {
+        let (mut channel, _hold) = self.open_file(target, FileOp::Remove { recursive }).await?;
+        reply(channel.recv().await).map(drop)
+    }
+
+    /// The cursor is the last name of the page before, in hex.
+    pub async fn list_files(
+        &self,
+        target: FileTarget<'_>,
+        limit: u32,
+        cursor: Option<String>,
+    ) -> Result<Page<rest::FileInfo>> {
+        let after = cursor
+            .map(hex::decode)
+            .transpose()
+            .map_err(|_| Error::Invalid("`cursor` is not one of this list's".into()))?;
+        let op = FileOp::List { after: after.map(GuestPath), limit: limit + 1 };
+        let (mut channel, _hold) = self.open_file(target, op).await?;
+        let (mut items, mut last) = (Vec::new(), None);
+        loop {
+            match reply(channel.recv().await)? {
+                Reply::End => return Ok(Page { items, next_cursor: None }),
+                Reply::Entry(_) if items.len() == limit as usize => {
+                    return Ok(Page { items, next_cursor: last });
+                }
+                Reply::Entry(entry) => {
+                    last = entry
+                        .path
+                        .as_path()
+                        .file_name()
+                        .map(|name| hex::encode(name.as_encoded_bytes()));
+                    items.push(view::file(plausible(entry)?));
+                }
+                _ => return Err(Error::GuestMisbehaved),
+            }
+        }
+    }
+
+    /// A watch keeps no sandbox awake, and its last event says why it ended.
+    pub async fn watch_files(
+        &self,
+        target: FileTarget<'_>,
+        recursive: bool,
+    ) -> Result<impl Stream<Item = WatchEvent> + use<>> {
+        let (mut channel, _starting) = self.open_file(target, FileOp::Watch { recursive }).await?;
+        reply(channel.recv().await)?;
+        let changes = futures::stream::unfold(Some(channel), async |channel: Option<Channel>| {
+            let mut channel = channel?;
+            let error = match reply(channel.recv().await) {
+                Ok(Reply::Change(change)) => return Some((view::change(change), Some(channel))),
+                Ok(_) => Error::GuestMisbehaved,
+                Err(error) => error,
+            };
+            Some((WatchEvent::End { reason: error.to_string() }, None))
+        });
+        Ok(futures::stream::iter([WatchEvent::Start]).chain(changes))
     }
 
     /// For `Read` and `Pack`.
@@ -105,9 +169,16 @@ pub(super) fn reply(frame: std::io::Result<Frame<Reply>>) -> Result<Reply> {
     }
 }
 
+/// Bounds what a guest can make the daemon hold for one entry.
+fn plausible(entry: Entry) -> Result<Entry> {
+    let target = entry.link_target.as_ref().map_or(0, |target| target.0.len());
+    let bytes = entry.path.0.len() + target + entry.owner.len() + entry.group.len();
+    (bytes <= 3 * limits::PATH_BYTES).then_some(entry).ok_or(Error::GuestMisbehaved)
+}
+
 async fn entry(channel: &mut Channel) -> Result<Entry> {
     match reply(channel.recv().await)? {
-        Reply::Entry(entry) => Ok(entry),
+        Reply::Entry(entry) => plausible(entry),
         _ => Err(Error::GuestMisbehaved),
     }
 }

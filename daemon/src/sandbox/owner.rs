@@ -7,21 +7,24 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
-use blastwall_protocol::rest::{self, Cause, EndReason, Ended, State};
-use chrono::{TimeDelta, Utc};
+use blastwall_protocol::rest::{self, Cause, EndReason, Ended, OnExpiry, State};
+use chrono::Utc;
 use tokio::sync::mpsc;
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::handle::{Job, Sandbox};
 use super::state::{Request, Verdict, decide};
 use super::watchdog::{self, Alarm};
-use super::{Result, Service};
+use super::{Result, Service, deadline};
 use crate::fault;
 use crate::machine::{Halt, Machine};
 use crate::metrics::{METRICS, label};
 use crate::pool::Room;
 use crate::snapshot::Pinned;
-use crate::store::{Deadline, ProcessRecord, SandboxRecord};
+use crate::store::{ProcessRecord, SandboxRecord};
+
+const PAUSE_RETRY: Duration = Duration::from_secs(30);
 
 pub struct Owner {
     pub service: Arc<Service>,
@@ -30,6 +33,8 @@ pub struct Owner {
     pub origin: Pinned,
     pub running: Option<Running>,
     pub ending_unstored: bool,
+    /// After a pause that nobody asked for has failed, the next is not tried before this.
+    pub undisturbed_until: Instant,
 }
 
 pub struct Running {
@@ -56,8 +61,11 @@ impl Owner {
                         format!("no answer for {} s", self.service.config.agent_timeout_seconds);
                     self.end_for(EndReason::AgentUnresponsive, Some(detail)).await;
                 }
-                Event::Alarm(Alarm::Idle) => self.watch(),
-                Event::Expired => self.end_for(EndReason::Expired, None).await,
+                Event::Alarm(Alarm::Idle) if Instant::now() < self.undisturbed_until => {
+                    self.watch()
+                }
+                Event::Alarm(Alarm::Idle) => self.rest().await,
+                Event::Expired => self.expire().await,
             }
         }
         drop(mailbox);
@@ -68,7 +76,18 @@ impl Owner {
     }
 
     async fn next_event(&mut self, mailbox: &mut mpsc::Receiver<Job>) -> Event {
-        let deadline = self.sandbox.record.borrow().deadline;
+        let (deadline, on_expiry) = {
+            let record = self.sandbox.record.borrow();
+            (record.deadline, record.settings.on_expiry)
+        };
+        let due = deadline.due(self.service.config.retention.paused_seconds);
+        let not_before = (on_expiry == OnExpiry::Pause).then_some(self.undisturbed_until);
+        let expired = async {
+            deadline::reached(due).await;
+            if let Some(time) = not_before {
+                tokio::time::sleep_until(time).await;
+            }
+        };
         let guest = async {
             let Some(Running { machine, watchdog, .. }) = &mut self.running else {
                 return pending().await;
@@ -82,7 +101,7 @@ impl Owner {
         tokio::select! {
             biased;
             event = guest => event,
-            () = passed(deadline) => Event::Expired,
+            () = expired => Event::Expired,
             Some(job) = mailbox.recv() => Event::Job(job),
         }
     }
@@ -107,13 +126,25 @@ impl Owner {
         Ok(())
     }
 
-    pub fn show(&self, record: SandboxRecord) {
+    /// Shows a state that changes nothing else. Lists should have it, but nothing depends on that.
+    pub async fn announce(&self, state: State) {
+        let record = SandboxRecord { state, ..self.record() };
+        self.service.store.save_sandbox(&record, &[]).await.ok();
+        self.show(record);
+    }
+
+    pub fn machine(&self) -> Result<&Machine> {
+        self.running.as_ref().map(|running| &running.machine).ok_or_else(|| self.sandbox.gone())
+    }
+
+    fn show(&self, record: SandboxRecord) {
         count(record.state, 1);
         count(self.sandbox.record.send_replace(record).state, -1);
     }
 
     /// Lets requests and traffic through to a machine that the record names.
     pub fn install(&mut self, machine: Machine, room: Room) {
+        self.sandbox.activity.touch();
         machine.gate().open(self.sandbox.egress.clone());
         self.sandbox.agent.send_replace(Some(machine.agent.clone()));
         self.running = Some(Running { watchdog: self.watchdog(&machine), machine, room });
@@ -132,8 +163,32 @@ impl Owner {
         AbortOnDropHandle::new(tokio::spawn(watch))
     }
 
-    pub async fn resume(&mut self) -> Result<()> {
-        self.admit(Request::Resume).map(drop)
+    /// Pauses a sandbox that is still idle. If that fails it runs on, and is tried again later.
+    async fn rest(&mut self) {
+        let limit = self.record().settings.idle_pause_seconds.map(Duration::from_secs);
+        if limit.is_some_and(|limit| self.sandbox.activity.idle_for() >= limit)
+            && let Err(error) = self.pause().await
+        {
+            tracing::warn!(sandbox = %self.sandbox.id, "cannot pause an idle sandbox: {error}");
+            self.undisturbed_until = Instant::now() + PAUSE_RETRY;
+        }
+        self.watch();
+    }
+
+    async fn expire(&mut self) {
+        let record = self.record();
+        if record.state == State::Paused {
+            self.end_for(
+                EndReason::Expired,
+                Some("it was paused for longer than the operator keeps sandboxes".into()),
+            )
+            .await;
+        } else if record.settings.on_expiry == OnExpiry::Destroy {
+            self.end_for(EndReason::Expired, None).await;
+        } else if let Err(error) = self.pause().await {
+            tracing::warn!(sandbox = %record.id, "cannot pause an expired sandbox, so it runs on: {error}");
+            self.undisturbed_until = Instant::now() + PAUSE_RETRY;
+        }
     }
 
     pub async fn update(&mut self, change: rest::UpdateSandbox) -> Result<()> {
@@ -144,7 +199,7 @@ impl Owner {
         }
         if let Some(ttl_seconds) = change.ttl_seconds {
             record.settings.ttl_seconds = ttl_seconds;
-            record.deadline = deadline_after(ttl_seconds);
+            record.deadline = record.deadline.reset(ttl_seconds);
         }
         self.commit(record, &[]).await
     }
@@ -192,22 +247,9 @@ impl Owner {
     }
 }
 
-pub fn deadline_after(ttl_seconds: Option<u64>) -> Deadline {
-    ttl_seconds
-        .map_or(Deadline::Never, |ttl| Deadline::At(Utc::now() + TimeDelta::seconds(ttl as i64)))
-}
-
 /// Keeps the gauge of sandboxes by state.
 pub fn count(state: State, change: i64) {
     if state != State::Ended {
         METRICS.sandboxes.with_label_values(&[&label(state)]).add(change);
-    }
-}
-
-async fn passed(deadline: Deadline) {
-    let Deadline::At(time) = deadline else { return pending().await };
-    // In steps, because the wall clock can jump, and a timer does not count a suspended host's time.
-    while let Ok(left) = (time - Utc::now()).to_std() {
-        tokio::time::sleep(left.min(Duration::from_secs(30))).await;
     }
 }

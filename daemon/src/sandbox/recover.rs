@@ -3,13 +3,17 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use blastwall_protocol::rest::{EndReason, State};
+use blastwall_protocol::rest::{EndReason, OnExpiry, State};
+use chrono::Utc;
 
 use super::owner::Owner;
 use super::state::settle;
-use super::{Service, process};
+use super::{Result, Service, process};
 use crate::egress::Layer;
+use crate::id::Id;
 use crate::machine::Adopted;
+use crate::pool::Room;
+use crate::store::SandboxRecord;
 
 impl Service {
     /// Returns once every sandbox can be found. Requests to one wait until its guest has answered.
@@ -30,25 +34,32 @@ impl Service {
                 builds.insert(machine.vmm.digest.clone());
                 adopted = self.machines.adopt(machine.id, &machine.vmm).await;
             }
-            record.state = if record.machine.is_some() {
-                State::Running
-            } else {
-                settle(State::Resuming, false)
-            };
+            let cut_short = record.state != settle(record.state, false);
+            record.state = settle(record.state, false);
             let (owner, mailbox) =
                 self.assemble(record, self.machines.blobs.hold(origin), layer)?;
-            owners.push((owner, mailbox, adopted));
+            owners.push((owner, mailbox, adopted, cut_short));
         }
         self.machines.sweep(&machines, builds).await?;
-        for (mut owner, mailbox, adopted) in owners {
+        for (mut owner, mailbox, adopted, cut_short) in owners {
             process::take_up(self, &owner.sandbox).await?;
             self.enrol(&owner.sandbox);
             let record = owner.record();
-            let room =
-                record.machine.as_ref().map(|_| self.capacity.occupy(record.shape.memory_mib));
+            if cut_short {
+                owner.announce(record.state).await;
+            }
+            let adopted =
+                adopted.map(|adopted| (adopted, self.capacity.occupy(record.shape.memory_mib)));
+            let lost = record.machine.filter(|_| adopted.is_none());
+            let salvaged = match lost {
+                Some(machine) => owner.salvage(machine.id).await,
+                None => false,
+            };
             tokio::spawn(async move {
-                if let Some(room) = room {
-                    owner.take_up(adopted, room).await;
+                if let Some((adopted, room)) = adopted {
+                    owner.reconnect(adopted, room).await;
+                } else if salvaged && let Err(error) = owner.resume().await {
+                    tracing::warn!(sandbox = %record.id, "it stays paused, since it cannot be booted now: {error}");
                 }
                 owner.run(mailbox).await;
             });
@@ -58,24 +69,57 @@ impl Service {
 }
 
 impl Owner {
-    async fn take_up(&mut self, adopted: Option<Adopted>, room: crate::pool::Room) {
-        let Some(adopted) = adopted else {
-            let machine = self.record().machine;
-            self.end_for(
-                EndReason::VmmCrashed,
-                Some("the VMM exited while no daemon was running".into()),
-            )
-            .await;
-            if let Some(machine) = machine {
-                self.service.machines.remove(machine.id).await.ok();
-            }
-            return;
-        };
+    async fn reconnect(&mut self, adopted: Adopted, room: Room) {
         match adopted.reconnect().await {
             Ok(machine) => self.install(machine, room),
             Err(error) => {
                 self.end_for(EndReason::AgentUnresponsive, Some(format!("{error:#}"))).await
             }
         }
+    }
+
+    /// For a sandbox whose VMM went while no daemon ran, as in a reboot. It becomes a paused one
+    /// with a disk and no memory, so that its files are safe before anything is tried with them.
+    /// Says whether it should now be resumed.
+    async fn salvage(&mut self, machine: Id) -> bool {
+        let record = self.record();
+        let expired = record.deadline.due(None).is_some_and(|due| due <= Utc::now());
+        if expired && record.settings.on_expiry == OnExpiry::Destroy {
+            self.end_for(EndReason::Expired, None).await;
+        } else if let Err(error) = self.keep_disk(machine, record).await {
+            let detail =
+                format!("its VMM went while no daemon ran, and its disk cannot be kept: {error}");
+            self.end_for(EndReason::VmmCrashed, Some(detail)).await;
+        }
+        if let Err(error) = self.service.machines.remove(machine).await {
+            tracing::warn!(%machine, "cannot remove a machine; the next start will: {error:#}");
+        }
+        !expired && self.record().state == State::Paused
+    }
+
+    async fn keep_disk(&mut self, machine: Id, before: SandboxRecord) -> Result<()> {
+        let why = "its VMM went while no daemon ran, as when the host restarts";
+        let snapshot = self
+            .service
+            .machines
+            .salvage(machine, &self.origin, why, self.sandbox.egress.names())
+            .await?;
+        let deadline = before.deadline.stopped(before.settings.ttl_seconds, Utc::now());
+        let (origin, generation) = (Some((*snapshot).clone()), Id::generate());
+        self.commit(
+            SandboxRecord {
+                state: State::Paused,
+                machine: None,
+                origin,
+                generation,
+                deadline,
+                ..before
+            },
+            &[],
+        )
+        .await?;
+        self.origin = snapshot;
+        self.sandbox.processes.replace(format!("the sandbox lost its memory: {why}")).await;
+        Ok(())
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use blastwall_protocol::guest::{Reply, Request};
 use blastwall_protocol::rest::{self, Cause, EndReason, Ended, Page, State};
 use chrono::Utc;
-use futures::future::join_all;
+use futures::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
@@ -26,6 +26,7 @@ use crate::pool::{Capacity, Pool};
 use crate::snapshot::Pinned;
 use crate::store::{Paging, SandboxFilter, SandboxRecord, Store};
 use crate::template::Templates;
+use crate::vault::Vault;
 
 /// Whom a request is made for.
 #[derive(Clone, Debug)]
@@ -40,6 +41,7 @@ pub struct Parts {
     pub templates: Arc<Templates>,
     pub pool: Arc<Pool>,
     pub egress: Arc<Egress>,
+    pub vault: Vault,
     /// Holds a directory for each sandbox that has something to keep.
     pub dir: PathBuf,
 }
@@ -129,7 +131,14 @@ impl Service {
             mailbox,
         });
         Ok((
-            Owner { service: self.clone(), sandbox, origin, running: None, ending_unstored: false },
+            Owner {
+                service: self.clone(),
+                sandbox,
+                origin,
+                running: None,
+                ending_unstored: false,
+                undisturbed_until: tokio::time::Instant::now(),
+            },
             jobs,
         ))
     }
@@ -199,9 +208,25 @@ impl Service {
     ) -> Result<rest::Sandbox> {
         check::seconds("ttl_seconds", change.ttl_seconds.flatten())?;
         change.labels.as_ref().map_or(Ok(()), check::labels)?;
+        self.change(caller, id, |owner| Box::pin(owner.update(change))).await
+    }
+
+    /// Has the owner make a change, and gives the sandbox as that change left it.
+    pub(super) async fn change(
+        &self,
+        caller: &Caller,
+        id: &str,
+        change: impl for<'a> FnOnce(&'a mut Owner) -> BoxFuture<'a, Result<()>> + Send + 'static,
+    ) -> Result<rest::Sandbox> {
         let sandbox = self.live(caller, id).await?;
-        sandbox.ask(|owner| Box::pin(owner.update(change))).await?;
-        Ok(view::sandbox(&sandbox.record.borrow()))
+        let work = async move {
+            sandbox
+                .ask(|owner| {
+                    Box::pin(async { change(owner).await.map(|()| view::sandbox(&owner.record())) })
+                })
+                .await
+        };
+        self.detach(work).await
     }
 
     /// Safe to repeat.
@@ -237,9 +262,19 @@ impl Service {
         self.detach(all).await
     }
 
+    /// Neither wakes the sandbox nor keeps it awake, so that watching it changes nothing.
     pub async fn metrics(&self, caller: &Caller, id: &str) -> Result<rest::SandboxMetrics> {
         let sandbox = self.live(caller, id).await?;
-        match sandbox.call(&Request::Usage).await? {
+        let running = sandbox.ask(|owner| {
+            Box::pin(async { Ok(owner.machine().ok().map(|machine| machine.agent.clone())) })
+        });
+        match running
+            .await?
+            .ok_or(Error::Paused)?
+            .call(&Request::Usage)
+            .await
+            .map_err(Error::on_channel)?
+        {
             Reply::Usage(usage) => Ok(view::usage(usage)),
             _ => Err(Error::GuestMisbehaved),
         }

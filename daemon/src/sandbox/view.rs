@@ -1,12 +1,12 @@
 //! Records and the guest's answers, as clients see them.
 
-use blastwall_protocol::guest::{self, Ending, Entry, EntryKind};
-use blastwall_protocol::rest::{self, ExitReason, FileType, Page};
+use blastwall_protocol::guest::{self, Change, ChangeKind, Ending, Entry, EntryKind};
+use blastwall_protocol::rest::{self, ExitReason, FileType, Page, WatchEvent};
 use chrono::{DateTime, Utc};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
 use crate::id::Id;
-use crate::store::{Deadline, Paging, ProcessRecord, SandboxRecord};
+use crate::store::{Deadline, Paging, ProcessRecord, SandboxRecord, SnapshotRecord};
 
 const ESCAPED_IN_QUERY: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
@@ -34,6 +34,40 @@ pub fn sandbox(record: &SandboxRecord) -> rest::Sandbox {
         labels: settings.labels.clone(),
         policy: settings.policy.clone(),
         ended: record.ended.clone(),
+    }
+}
+
+pub fn snapshot(
+    record: SnapshotRecord,
+    size_bytes: u64,
+    boot_reason: Option<String>,
+) -> rest::Snapshot {
+    rest::Snapshot {
+        id: record.id.into(),
+        name: record.name,
+        sandbox_id: record.sandbox_id.into(),
+        vcpus: record.manifest.shape.vcpus,
+        memory_mib: record.manifest.shape.memory_mib,
+        disk_mib: record.manifest.disk_mib(),
+        template: record.manifest.template.name,
+        size_bytes,
+        protected: record.protected,
+        labels: record.labels,
+        created_at: record.created_at,
+        boot_reason,
+    }
+}
+
+pub fn change(Change { kind, path }: Change) -> WatchEvent {
+    let path = path.to_string();
+    match kind {
+        ChangeKind::Created => WatchEvent::Created { path },
+        ChangeKind::Modified => WatchEvent::Modified { path },
+        ChangeKind::Removed => WatchEvent::Removed { path },
+        ChangeKind::MovedFrom => WatchEvent::MovedFrom { path },
+        ChangeKind::MovedTo => WatchEvent::MovedTo { path },
+        ChangeKind::Attributes => WatchEvent::Attributes { path },
+        ChangeKind::Overflow => WatchEvent::Gap,
     }
 }
 

@@ -39,7 +39,7 @@ pub fn run(mut config: Config, agent: &[u8], mode: Mode) -> anyhow::Result<Infal
     if mode == Mode::Private {
         config.listen.set_port(0);
         config.listen.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
-        (config.metrics_listen, config.spare_slots) = (None, 0);
+        (config.metrics_listen, config.preview_listen, config.spare_slots) = (None, None, 0);
         config.pool.clear();
     }
     let unprivileged = split(config, agent)?;
@@ -62,12 +62,20 @@ async fn serve(mut unprivileged: Unprivileged, mode: Mode) -> anyhow::Result<()>
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let listeners = std::mem::take(&mut unprivileged.listeners);
     let (url, admin_key) = (unprivileged.url.clone(), std::mem::take(&mut unprivileged.admin_key));
+    let preview_url = unprivileged.preview_url.clone();
     let (service, helper, _locks) = assemble(unprivileged).await?;
     let keys = Keys::load(&service.store, &admin_key).await?;
-    let api = Arc::new(Api { service: service.clone(), keys, ready: AtomicBool::new(false) });
+    let api = Arc::new(Api {
+        service: service.clone(),
+        keys,
+        tickets: Default::default(),
+        preview_url,
+        ready: AtomicBool::new(false),
+    });
     for (role, listener) in listeners {
         let router = match role {
-            split::Role::Api => api::router(api.clone()),
+            split::Role::Api => api::router(api.clone())?,
+            split::Role::Previews => api::preview_router(api.clone()),
             split::Role::Metrics => api::metrics_router(),
         };
         tokio::spawn(api::serve(TcpListener::from_std(listener)?, router));

@@ -20,6 +20,7 @@ use crate::{helper, sys, trust};
 
 pub enum Role {
     Api,
+    Previews,
     Metrics,
 }
 
@@ -32,6 +33,7 @@ pub struct Unprivileged {
     pub(super) helper: OwnedFd,
     pub(super) listeners: Vec<(Role, TcpListener)>,
     pub(super) url: String,
+    pub(super) preview_url: String,
     pub(super) admin_key: String,
     pub(super) vault: Vault,
     pub(super) egress: Arc<Egress>,
@@ -64,6 +66,11 @@ pub fn split(mut config: Config, agent: &[u8]) -> anyhow::Result<Unprivileged> {
         .map(|(_, listener)| listener.local_addr())
         .collect::<Result<Vec<_>, _>>()?;
     let url = url_of(addresses[0]);
+    let on_localhost = format!("http://*.localhost:{}", addresses[1].port());
+    let preview_url = format!(
+        "{}/",
+        config.preview_url.as_ref().unwrap_or(&on_localhost).trim().trim_end_matches('/')
+    );
     let roots = trust::host_roots(&config.egress.ca_files)?;
     let egress = Egress::new(&config.egress, addresses, |protocol, reason| {
         METRICS.egress_blocked.with_label_values(&[&label(protocol), &label(reason)]).inc();
@@ -101,6 +108,7 @@ pub fn split(mut config: Config, agent: &[u8]) -> anyhow::Result<Unprivileged> {
         config,
         listeners,
         url,
+        preview_url,
         admin_key,
         vault,
         egress,
@@ -130,23 +138,25 @@ fn refuse_unfit_host(config: &Config) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The API's listener comes first.
+/// The API's listener comes first, and that for previews second.
 fn bind(config: &Config) -> anyhow::Result<Vec<(Role, TcpListener)>> {
-    let wanted = [
-        (Role::Api, "listen", Some(config.listen)),
-        (Role::Metrics, "metrics_listen", config.metrics_listen),
-    ];
-    let bind = |(role, key, address): (Role, &str, Option<SocketAddr>)| {
-        let address = address?;
+    let bind = |key: &str, address: SocketAddr| {
         let listener = TcpListener::bind(address)
-            .and_then(|listener| listener.set_nonblocking(true).map(|()| listener));
-        Some(
-            listener
-                .map(|listener| (role, listener))
-                .with_context(|| format!("cannot listen on {address} (`{key}`)")),
-        )
+            .with_context(|| format!("cannot listen on {address} (`{key}`)"))?;
+        listener.set_nonblocking(true)?;
+        anyhow::Ok(listener)
     };
-    wanted.into_iter().filter_map(bind).collect()
+    let api = bind("listen", config.listen)?;
+    let metrics =
+        config.metrics_listen.map(|address| bind("metrics_listen", address)).transpose()?;
+    let on_port = |port| bind("preview_listen", SocketAddr::new(config.listen.ip(), port));
+    let previews = match (config.preview_listen, config.listen.port()) {
+        (Some(address), _) => bind("preview_listen", address)?,
+        (None, 0) => on_port(0)?,
+        (None, port) => on_port(port.wrapping_add(1)).or_else(|_| on_port(0))?,
+    };
+    let metrics = metrics.map(|listener| (Role::Metrics, listener));
+    Ok([(Role::Api, api), (Role::Previews, previews)].into_iter().chain(metrics).collect())
 }
 
 fn url_of(mut address: SocketAddr) -> String {

@@ -45,6 +45,7 @@ pub async fn assemble(
         templates,
         pool,
         egress,
+        vault: given.vault,
         dir: data.sandboxes(),
     });
     service.recover().await?;

@@ -20,6 +20,8 @@ pub struct Manifest {
     pub memory: Blob,
     /// The VMM's record of the vCPUs and devices.
     pub state: Blob,
+    /// Why `memory` and `state` no longer fit `disk`, so that only a boot can use it.
+    pub memory_lost: Option<String>,
     /// The names behind the synthetic addresses that the guest may remember, in address order.
     pub names: Vec<String>,
 }
@@ -103,10 +105,11 @@ impl Platform {
     }
 
     pub fn host_for(kind: VmmKind) -> String {
-        if kind == VmmKind::Qemu {
-            return "an emulated CPU".into();
-        }
         let cpu = |key| proc_field("/proc/cpuinfo", key).unwrap_or_default();
+        if kind == VmmKind::Qemu {
+            // The guest's clock runs on the host's cycle counter.
+            return format!("a CPU emulated on {}", cpu("model name"));
+        }
         let (vendor, family, model) = (cpu("vendor_id"), cpu("cpu family"), cpu("model"));
         let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
         format!("{vendor} family {family} model {model} under Linux {kernel}")

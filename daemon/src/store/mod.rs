@@ -4,11 +4,14 @@
 //! so that they survive a power failure too; a process's record need not outlast its VM.
 
 mod keys;
+mod previews;
 mod processes;
 mod record;
 mod sandboxes;
+mod snapshots;
 mod templates;
 
+pub use previews::PreviewRecord;
 pub use record::*;
 pub use sandboxes::SandboxFilter;
 
@@ -24,6 +27,8 @@ use crate::id::Id;
 
 /// The tenant of the operator's own sandboxes, and of the built-in templates.
 pub const DEFAULT_TENANT: &str = "default";
+
+const LOG_RESERVE_BYTES: u64 = 16 << 20;
 
 #[derive(Clone)]
 pub struct Store {
@@ -59,12 +64,12 @@ impl Store {
             .run(&writer)
             .await
             .context("cannot migrate the database")?;
-        Ok(Self {
-            writer,
-            readers: pool(4).await?,
-            log: dir.join("blastwall.db-wal"),
-            node: node.into(),
-        })
+        let log = dir.join("blastwall.db-wal");
+        // With room set aside, sandboxes can still be used and destroyed once the disk is full.
+        let file = std::fs::File::options().write(true).open(&log)?;
+        rustix::fs::fallocate(file, rustix::fs::FallocateFlags::KEEP_SIZE, 0, LOG_RESERVE_BYTES)
+            .ok();
+        Ok(Self { writer, readers: pool(4).await?, log, node: node.into() })
     }
 
     /// Makes all commits so far outlast a power failure, without holding up other writers.

@@ -1,4 +1,4 @@
-//! Sandboxes and processes as they are stored. A new field needs a default, so old records open.
+//! Sandboxes, processes and snapshots as they are stored. A new field needs a default, so old records open.
 
 use std::collections::BTreeMap;
 
@@ -62,7 +62,8 @@ pub enum Deadline {
     At(DateTime<Utc>),
     /// The clock of a paused sandbox stands still.
     Stopped {
-        remaining_ms: i64,
+        since: DateTime<Utc>,
+        remaining_ms: Option<i64>,
     },
 }
 
@@ -90,4 +91,21 @@ pub struct ProcessRecord {
 pub struct PendingInput {
     pub text: String,
     pub close: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SnapshotRecord {
+    pub version: u32,
+    pub id: Id,
+    pub tenant: String,
+    pub name: Option<String>,
+    pub sandbox_id: Id,
+    pub protected: bool,
+    pub labels: BTreeMap<String, String>,
+    pub created_at: DateTime<Utc>,
+    pub manifest: Manifest,
+    /// The sandbox's variables, which its clones start with.
+    pub env: BTreeMap<String, String>,
+    /// Describes the processes that were running, which run on in each clone.
+    pub processes: Vec<ProcessRecord>,
 }

@@ -49,6 +49,8 @@ impl Store {
         let mut manifests = decode_all(query.bind(&self.node).fetch_all(&self.readers).await?)?;
         manifests
             .extend(self.live_sandboxes().await?.into_iter().filter_map(|sandbox| sandbox.origin));
+        manifests
+            .extend(self.snapshots_on_node().await?.into_iter().map(|snapshot| snapshot.manifest));
         Ok(manifests)
     }
 }

@@ -9,7 +9,7 @@ const SANDBOX_1: &str = r#"{"version": 1, "id": "019b000000007000800000000000000
     "machine": null, "origin": MANIFEST, "template": "base", "snapshot_id": null,
     "isolation": "kvm", "started_from": "pool", "boot_reason": null,
     "shape": {"vcpus": 1, "memory_mib": 256}, "disk_mib": 256,
-    "created_at": "2026-12-01T00:00:00Z", "deadline": {"stopped": {"remaining_ms": 5}},
+    "created_at": "2026-12-01T00:00:00Z", "deadline": {"stopped": {"since": "2026-12-01T00:00:01Z", "remaining_ms": 5}},
     "settings": {"ttl_seconds": 900, "on_expiry": "pause", "idle_pause_seconds": null,
                  "env": {"A": "b"}, "labels": {"team": "x"},
                  "policy": {"egress": {"allow": ["example.com"], "deny": []}}},

@@ -98,6 +98,10 @@ impl Driver for Firecracker {
         0o444
     }
 
+    fn forgets_saved_changes(&self) -> bool {
+        true
+    }
+
     fn stand_by<'a>(&self, jail: &'a Jail) -> Outcome<'a> {
         Box::pin(async move {
             jail.launch(Vec::new()).await?;

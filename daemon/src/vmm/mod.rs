@@ -43,6 +43,8 @@ pub trait Driver: Send + Sync {
     fn medium(&self) -> Medium;
     /// The mode that a snapshot's memory file needs for this VMM to map it.
     fn memory_file_mode(&self) -> u32;
+    /// Whether a save holds only the pages changed since the save before it.
+    fn forgets_saved_changes(&self) -> bool;
 
     /// Does what can be done before it is known what the machine will run.
     fn stand_by<'a>(&self, jail: &'a Jail) -> Outcome<'a>;

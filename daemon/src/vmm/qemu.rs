@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use blastwall_protocol::guest::{Medium, SERIAL_PORT_NAME};
@@ -17,6 +18,7 @@ use super::qmp::Qmp;
 use super::{Driver, Jail, KERNEL_ARGS, Outcome, file, private_pages};
 use crate::config::Shape;
 use crate::helper::Request;
+use crate::sys;
 
 const CONTROL_SOCKET: &str = "qmp.sock";
 pub const STATE_SOCKET: &str = "state.sock";
@@ -61,6 +63,24 @@ pub async fn load_state(mut socket: UnixStream, state: &Path) -> std::io::Result
     socket.read(&mut [0]).await.map(drop)
 }
 
+/// An emulated guest reads the host's cycle counter. Left to find its rate against the emulated
+/// timer, the kernel hangs whenever a busy host preempts it in the attempt.
+async fn cycle_rate_khz() -> u64 {
+    // Of several readings, the one least likely to have been preempted.
+    let reading = || {
+        let readings = (0..16).map(|_| (sys::cycles(), Instant::now(), sys::cycles()));
+        readings
+            .min_by_key(|(before, _, after)| after.wrapping_sub(*before))
+            .map(|(cycles, time, _)| (cycles, time))
+    };
+    let first = reading();
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    first.zip(reading()).map_or(0, |((cycles, time), (later_cycles, later))| {
+        (later_cycles.wrapping_sub(cycles) as f64 / (later - time).as_secs_f64() / 1000.0).round()
+            as u64
+    })
+}
+
 async fn control(jail: &Jail) -> anyhow::Result<Qmp> {
     Qmp::over(jail.connector(CONTROL_SOCKET)().await.context("cannot reach QEMU")?).await
 }
@@ -83,20 +103,29 @@ impl Driver for Qemu {
         0o666
     }
 
+    fn forgets_saved_changes(&self) -> bool {
+        false
+    }
+
     fn stand_by<'a>(&self, _: &'a Jail) -> Outcome<'a> {
         // QEMU takes its memory and disks on the command line, so it cannot start without them.
         Box::pin(async { Ok(()) })
     }
 
     fn boot<'a>(&self, jail: &'a Jail, shape: Shape) -> Outcome<'a> {
-        let mut args = machine_args(shape);
-        let kernel_args =
-            format!("{KERNEL_ARGS} reboot=t blastwall.link=serial blastwall.disks=vda,vdb,vdc");
-        args.extend(
-            ["-kernel", "kernel", "-initrd", "initramfs", "-append", &kernel_args]
-                .map(String::from),
-        );
-        Box::pin(jail.launch(args))
+        Box::pin(async move {
+            let khz = cycle_rate_khz().await;
+            let kernel_args = format!(
+                "{KERNEL_ARGS} reboot=t tsc_early_khz={khz} tsc=reliable no_timer_check \
+                 blastwall.link=serial blastwall.disks=vda,vdb,vdc"
+            );
+            let mut args = machine_args(shape);
+            args.extend(
+                ["-kernel", "kernel", "-initrd", "initramfs", "-append", &kernel_args]
+                    .map(String::from),
+            );
+            jail.launch(args).await
+        })
     }
 
     fn restore<'a>(&self, jail: &'a Jail, shape: Shape, state: &'a Path) -> Outcome<'a> {

@@ -13,6 +13,9 @@ pub struct CreateSandbox {
     pub template: Option<String>,
     /// A snapshot's id or name, in place of a template. The size is then the snapshot's.
     pub snapshot_id: Option<String>,
+    /// Boot from the snapshot's disk and leave its memory aside.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub boot: bool,
     /// Rounded up to a shape. Default: 1.
     pub vcpus: Option<u32>,
     /// Rounded up to a shape. Default: 1024.
@@ -42,6 +45,15 @@ pub struct UpdateSandbox {
     /// Counted from now. `null` removes the deadline.
     #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub ttl_seconds: Option<Option<u64>>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ResumeSandbox {
+    /// Boot from the disk, keeping the files and not the processes.
+    pub boot: bool,
+    /// How long to queue when the host is full.
+    pub wait_seconds: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -204,6 +216,8 @@ pub struct Rollback {
 pub struct Fork {
     pub count: Option<u32>,
     pub children: Option<Vec<ForkChild>>,
+    /// How long each child queues when the host is full.
+    pub wait_seconds: Option<u64>,
     /// The children's deadline. Default: the length of the source's. `null` means none.
     #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub ttl_seconds: Option<Option<u64>>,

@@ -54,8 +54,8 @@ impl Service {
         }
         let send = async |data: &[u8], close| {
             let _hold = sandbox.activity.hold();
-            drop(sandbox.reach().await?);
-            write(&sandbox, &process, Id::generate().into(), data, close).await
+            let (agent, _) = sandbox.reach().await?;
+            write(&sandbox, &process, Some(agent), Id::generate().into(), data, close).await
         };
         let mut body = pin!(body.map(|chunk| chunk.map_err(|_| Error::BodyCut)).ready_chunks(16));
         while let Some(chunks) = body.next().await {
@@ -121,7 +121,7 @@ pub(super) async fn feed_pending(sandbox: &Sandbox, process: &Process) {
     for (index, data) in chunks.enumerate() {
         // The same tokens after a restart, so that the agent drops what it already has.
         let token = format!("{}.{index}", record.agent_id);
-        if write(sandbox, process, token, data, input.close && index == last).await.is_err() {
+        if write(sandbox, process, None, token, data, input.close && index == last).await.is_err() {
             break;
         }
     }
@@ -132,6 +132,7 @@ pub(super) async fn feed_pending(sandbox: &Sandbox, process: &Process) {
 async fn write(
     sandbox: &Sandbox,
     process: &Process,
+    mut first_try: Option<Client>,
     token: String,
     data: &[u8],
     close: bool,
@@ -141,7 +142,7 @@ async fn write(
     let (mut agents, mut state) = (sandbox.agent.subscribe(), process.state.subscribe());
     let deliver = async {
         loop {
-            let agent = agents.borrow_and_update().clone();
+            let agent = first_try.take().or_else(|| agents.borrow_and_update().clone());
             if let Some(agent) = agent {
                 match reply(attempt(&agent, &request, data).await) {
                     Err(Error::Interrupted) => {}

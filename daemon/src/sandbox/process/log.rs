@@ -118,10 +118,6 @@ impl Log {
             None => (offset < end).then_some(Piece::GapUntil(end)),
         }
     }
-
-    pub fn files(&self) -> impl Iterator<Item = PathBuf> {
-        self.segments.iter().map(|segment| self.spot(segment.start, segment.start).path)
-    }
 }
 
 impl Spot {
@@ -170,7 +166,7 @@ mod tests {
         for step in 0..1000 {
             append(&mut log, step * 2, 1, 0);
         }
-        assert_eq!(log.files().count(), MAX_SEGMENTS);
+        assert_eq!(log.segments.len(), MAX_SEGMENTS);
         assert!(matches!(log.find(1997, log.end()), Some(Piece::GapUntil(1998))));
     }
 

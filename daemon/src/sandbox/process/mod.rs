@@ -14,7 +14,7 @@ mod table;
 
 pub use reader::Reader;
 pub use table::Table;
-pub(super) use table::take_up;
+pub(super) use table::{flush, inherit, take_up};
 
 use std::collections::HashMap;
 use std::io;

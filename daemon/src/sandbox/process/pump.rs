@@ -17,19 +17,25 @@ use super::{Process, State, control, cut_off};
 use crate::egress::BlockedWatch;
 use crate::machine::back_off;
 use crate::sandbox::handle::Sandbox;
-use crate::sandbox::{Service, view};
+use crate::sandbox::{Hold, Service, view};
 
 /// Far below the agent's buffer, so that a writer never waits for an acknowledgement to be due.
 const ACK_BYTES: u64 = 128 * 1024;
 /// A process that runs longer is no longer what a client is waiting on this instant.
 const BRIEF: Duration = Duration::from_millis(500);
 
+pub struct Launch {
+    pub spawn: Spawn,
+    /// A pause waits for the hold, so it never comes between a request and its process's start.
+    pub first_try: Option<(Client, Hold)>,
+}
+
 pub struct Pump {
     service: Arc<Service>,
     sandbox: Arc<Sandbox>,
     process: Arc<Process>,
     /// Until the agent has confirmed the start. Sending it again starts nothing twice.
-    spawn: Option<Spawn>,
+    launch: Option<Launch>,
     blocked: BlockedWatch,
 }
 
@@ -38,9 +44,9 @@ impl Pump {
         service: Arc<Service>,
         sandbox: Arc<Sandbox>,
         process: Arc<Process>,
-        spawn: Option<Spawn>,
+        launch: Option<Launch>,
     ) -> Self {
-        Self { blocked: sandbox.egress.watch_blocked(), service, sandbox, process, spawn }
+        Self { blocked: sandbox.egress.watch_blocked(), service, sandbox, process, launch }
     }
 
     pub async fn run(mut self, era: Arc<Era>) {
@@ -49,7 +55,7 @@ impl Pump {
         let save = async || {
             service.store.save_process(&sandbox.tenant, sandbox.id, &process.record()).await
         };
-        let busy = self.spawn.is_some().then(|| service.machines.foreground.busy());
+        let busy = self.launch.is_some().then(|| service.machines.foreground.busy());
         let on_the_side = async {
             tokio::join!(control::feed_pending(&sandbox, &process), async move {
                 sleep(BRIEF).await;
@@ -87,12 +93,14 @@ impl Pump {
     async fn follow(&mut self) -> (Exit, Option<Channel>) {
         let mut agents = self.sandbox.agent.subscribe();
         loop {
-            let agent = agents.borrow_and_update().clone();
+            let first_try = self.launch.as_mut().and_then(|launch| launch.first_try.take());
+            let (agent, starting) = first_try.unzip();
+            let agent = agent.or_else(|| agents.borrow_and_update().clone());
             let Some(agent) = agent else {
                 agents.changed().await.ok();
                 continue;
             };
-            match self.attach(&agent).await {
+            match self.attach(&agent, starting).await {
                 Ok(ending) => return ending,
                 Err(_) => {
                     drop(tokio::time::timeout(Duration::from_secs(1), agents.changed()).await)
@@ -101,11 +109,15 @@ impl Pump {
         }
     }
 
-    async fn attach(&mut self, agent: &Client) -> io::Result<(Exit, Option<Channel>)> {
+    async fn attach(
+        &mut self,
+        agent: &Client,
+        mut starting: Option<Hold>,
+    ) -> io::Result<(Exit, Option<Channel>)> {
         let record = self.process.record();
         let mut acknowledged = record.output_bytes;
-        let request = match &self.spawn {
-            Some(spawn) => Request::Spawn(spawn.clone().into()),
+        let request = match &self.launch {
+            Some(Launch { spawn, .. }) => Request::Spawn(spawn.clone().into()),
             None => Request::Attach {
                 process: record.agent_id.clone(),
                 stdout_offset: acknowledged[0],
@@ -116,7 +128,8 @@ impl Pump {
         loop {
             match channel.recv().await? {
                 Frame::Message(Reply::Started { pid }) => {
-                    self.spawn = None;
+                    self.launch = None;
+                    drop(starting.take());
                     self.process.change(|record| record.pid = Some(pid));
                 }
                 Frame::Output { stream, offset, data } => {
@@ -136,7 +149,7 @@ impl Pump {
                     return Ok((view::exit(exit), Some(channel)));
                 }
                 Frame::Message(Reply::Failed(failure)) => {
-                    let lost = failure.kind == FailureKind::NotFound && self.spawn.is_none();
+                    let lost = failure.kind == FailureKind::NotFound && self.launch.is_none();
                     let message = if lost {
                         "the daemon stopped before it had started the process".into()
                     } else {

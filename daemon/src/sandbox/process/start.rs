@@ -6,6 +6,7 @@ use blastwall_protocol::guest::{GuestPath, Program, Spawn, TerminalSize};
 use blastwall_protocol::rest::{self, Page};
 use chrono::Utc;
 
+use super::pump::Launch;
 use super::{Process, Reader, cut_off, table};
 use crate::id::Id;
 use crate::limits;
@@ -47,7 +48,7 @@ impl Service {
         program: Program,
         request: rest::Exec,
     ) -> Result<Reader> {
-        let (_agent, _awake) = sandbox.reach().await?;
+        let (agent, starting) = sandbox.reach().await?;
         if sandbox.processes.count() >= limits::RUNNING_PROCESSES {
             return Err(Error::TooManyProcesses);
         }
@@ -94,7 +95,13 @@ impl Service {
         let process = Process::new(record, &sandbox.dir);
         let mut reader = Reader::new(process.clone(), [0, 0]);
         reader.hold = Some(sandbox.activity.hold());
-        table::follow(self, sandbox, era, process, Some(spawn));
+        table::follow(
+            self,
+            sandbox,
+            era,
+            process,
+            Some(Launch { spawn, first_try: Some((agent, starting)) }),
+        );
         Ok(reader)
     }
 

@@ -1,24 +1,29 @@
 //! A sandbox's unfinished processes.
 
-use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+use std::sync::{Arc, OnceLock, Weak};
 
-use blastwall_protocol::guest::Spawn;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::Process;
-use super::pump::Pump;
+use super::pump::{Launch, Pump};
 use crate::id::Id;
 use crate::sandbox::Service;
 use crate::sandbox::handle::Sandbox;
 use crate::store::ProcessRecord;
 
+type Seen = Mutex<BTreeMap<Id, ProcessRecord>>;
+
 #[derive(Default)]
 pub struct Table {
     running: Mutex<HashMap<Id, Arc<Process>>>,
     era: Mutex<Arc<Era>>,
+    witness: Mutex<Weak<Seen>>,
 }
 
 /// The pumps of one generation of the sandbox, which all end together.
@@ -29,6 +34,9 @@ pub struct Era {
     pumps: TaskTracker,
 }
 
+/// Notes every process that runs at any moment while it is held.
+pub struct Witness(Arc<Seen>);
+
 impl Table {
     pub(super) fn get(&self, id: Id) -> Option<Arc<Process>> {
         self.running.lock().get(&id).cloned()
@@ -36,6 +44,14 @@ impl Table {
 
     pub(super) fn count(&self) -> usize {
         self.running.lock().len()
+    }
+
+    fn insert(&self, process: Arc<Process>) {
+        let id = process.state.borrow().record.id;
+        self.running.lock().insert(id, process.clone());
+        if let Some(seen) = self.witness.lock().upgrade() {
+            seen.lock().insert(id, process.record());
+        }
     }
 
     pub(super) fn remove(&self, id: Id) {
@@ -46,6 +62,19 @@ impl Table {
         self.era.lock().clone()
     }
 
+    pub fn records(&self) -> Vec<ProcessRecord> {
+        self.witness().records()
+    }
+
+    pub fn witness(&self) -> Witness {
+        let seen = Arc::<Seen>::default();
+        *self.witness.lock() = Arc::downgrade(&seen);
+        let running: Vec<_> =
+            self.running.lock().iter().map(|(&id, process)| (id, process.record())).collect();
+        seen.lock().extend(running);
+        Witness(seen)
+    }
+
     /// Gives every unfinished process an exit that says `why`, and waits until readers can see it.
     pub async fn end_all(&self, why: String) {
         let era = self.era();
@@ -54,19 +83,39 @@ impl Table {
         era.pumps.close();
         era.pumps.wait().await;
     }
+
+    /// As `end_all`, and then takes new processes again.
+    pub async fn replace(&self, why: String) {
+        self.end_all(why).await;
+        *self.era.lock() = Arc::default();
+    }
 }
 
-/// Starts copying a process's output. With `spawn`, starts the process too.
+impl Witness {
+    /// Oldest first.
+    pub fn records(self) -> Vec<ProcessRecord> {
+        self.0.lock().values().cloned().collect()
+    }
+}
+
+/// Starts copying a process's output. With `launch`, starts the process too.
 pub(super) fn follow(
     service: &Arc<Service>,
     sandbox: &Arc<Sandbox>,
     era: Arc<Era>,
     process: Arc<Process>,
-    spawn: Option<Spawn>,
+    launch: Option<Launch>,
 ) {
-    sandbox.processes.running.lock().insert(process.state.borrow().record.id, process.clone());
+    sandbox.processes.insert(process.clone());
     let pumps = era.pumps.clone();
-    pumps.spawn(Pump::new(service.clone(), sandbox.clone(), process, spawn).run(era));
+    pumps.spawn(Pump::new(service.clone(), sandbox.clone(), process, launch).run(era));
+}
+
+/// Follows the processes that came with a clone's memory.
+pub fn inherit(service: &Arc<Service>, sandbox: &Arc<Sandbox>, records: Vec<ProcessRecord>) {
+    for record in records {
+        follow(service, sandbox, sandbox.processes.era(), Process::new(record, &sandbox.dir), None);
+    }
 }
 
 /// Follows the processes that the store has as running in the sandbox's present generation.
@@ -84,4 +133,25 @@ pub async fn take_up(service: &Arc<Service>, sandbox: &Arc<Sandbox>) -> anyhow::
         );
     }
     Ok(())
+}
+
+/// Makes the sandbox's output outlast a power failure, as its snapshot is about to. Output that
+/// arrives later has not been acknowledged in the snapshot, so the agent will send it again.
+pub async fn flush(service: &Service, sandbox: &Sandbox) -> anyhow::Result<()> {
+    for record in sandbox.processes.records() {
+        service.store.save_process(&sandbox.tenant, sandbox.id, &record).await?;
+    }
+    let dir = sandbox.dir.clone();
+    Ok(tokio::task::spawn_blocking(move || sync_tree(&dir)).await??)
+}
+
+fn sync_tree(path: &Path) -> io::Result<()> {
+    let file = match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        file => file?,
+    };
+    if file.metadata()?.is_dir() {
+        fs::read_dir(path)?.try_for_each(|entry| sync_tree(&entry?.path()))?;
+    }
+    file.sync_all()
 }

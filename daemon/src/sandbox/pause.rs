@@ -1,0 +1,118 @@
+//! Pausing a sandbox to disk, and resuming it.
+//!
+//! The record changes in one write, from naming a machine to naming a snapshot or back. Until that
+//! write the old one is untouched, so a failure or a crash leaves the sandbox as it was.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use blastwall_protocol::rest::{self, State};
+use chrono::Utc;
+
+use super::owner::Owner;
+use super::revive::Source;
+use super::state::{Request, settle};
+use super::{Caller, Result, Service};
+use crate::fault;
+use crate::machine::{Keep, Restore};
+use crate::store::SandboxRecord;
+
+/// How long a pause waits for uploads and downloads before it cuts them.
+const TRANSFER_PATIENCE: Duration = Duration::from_secs(30);
+
+impl Service {
+    pub async fn pause(&self, caller: &Caller, id: &str) -> Result<rest::Sandbox> {
+        self.change(caller, id, |owner| Box::pin(owner.pause())).await
+    }
+
+    pub async fn resume(
+        &self,
+        caller: &Caller,
+        id: &str,
+        request: rest::ResumeSandbox,
+    ) -> Result<rest::Sandbox> {
+        let wait = self.wait(request.wait_seconds)?;
+        self.change(caller, id, move |owner| Box::pin(owner.resume_with(request.boot, wait))).await
+    }
+}
+
+impl Owner {
+    pub async fn pause(&mut self) -> Result<()> {
+        let Some(pausing) = self.admit(Request::Pause)? else { return Ok(()) };
+        let agent = self.sandbox.agent.send_replace(None);
+        self.announce(pausing).await;
+        tokio::time::timeout(TRANSFER_PATIENCE, self.sandbox.activity.transfers_done()).await.ok();
+        if let Err(error) = self.save_and_record(pausing).await {
+            self.announce(settle(pausing, false)).await;
+            self.sandbox.agent.send_replace(agent);
+            self.watch();
+            return Err(error);
+        }
+        fault::step("pause.recorded").ok();
+        if let Some(running) = self.running.take() {
+            running.machine.destroy().await;
+        }
+        tracing::info!(sandbox = %self.sandbox.id, "paused");
+        Ok(())
+    }
+
+    async fn save_and_record(&mut self, pausing: State) -> Result<()> {
+        let snapshot = self.capture(Keep::Frozen).await?;
+        let before = self.record();
+        let record = SandboxRecord {
+            state: settle(pausing, true),
+            machine: None,
+            origin: Some((*snapshot).clone()),
+            deadline: before.deadline.stopped(before.settings.ttl_seconds, Utc::now()),
+            ..before
+        };
+        let recorded = async {
+            super::process::flush(&self.service, &self.sandbox).await?;
+            fault::step("pause.captured").map_err(anyhow::Error::from)?;
+            self.commit(record, &[]).await
+        };
+        if let Err(error) = recorded.await {
+            // The write may have landed all the same, and the guest is about to change that disk.
+            self.announce(pausing).await;
+            self.machine()?.thaw().await?;
+            return Err(error);
+        }
+        self.origin = snapshot;
+        Ok(())
+    }
+
+    pub async fn resume(&mut self) -> Result<()> {
+        self.resume_with(false, self.service.wait(None)?).await
+    }
+
+    async fn resume_with(&mut self, boot: bool, wait: Duration) -> Result<()> {
+        let Some(resuming) = self.admit(Request::Resume)? else { return Ok(()) };
+        let service = Arc::clone(&self.service);
+        let room = service.admit(self.origin.shape.memory_mib, wait).await?;
+        self.announce(resuming).await;
+        let resumed = async {
+            let source = Source { snapshot: self.origin.clone(), processes: Vec::new() };
+            let revived = service.revive(&source, Restore::Resume, boot).await?;
+            let mut record = self.record();
+            record.state = settle(resuming, true);
+            let replaced = revived.boot_reason.is_some();
+            revived.describe(&mut record, replaced);
+            fault::step("resume.restored").map_err(anyhow::Error::from)?;
+            self.commit(record, &[]).await.map(|()| (revived.machine, replaced))
+        };
+        let (machine, replaced) = match resumed.await {
+            Ok(resumed) => resumed,
+            Err(error) => {
+                self.announce(settle(resuming, false)).await;
+                return Err(error);
+            }
+        };
+        fault::step("resume.recorded").ok();
+        if replaced {
+            self.sandbox.processes.replace("the sandbox was booted from its disk".into()).await;
+        }
+        self.install(machine, room);
+        tracing::info!(sandbox = %self.sandbox.id, "resumed");
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! Connections to a guest's ports, which go through its agent and not its network.
+
+use std::sync::Arc;
+
+use blastwall_protocol::guest::{Channel, Control, Frame, MAX_DATA, Reply, Request};
+use blastwall_protocol::rest;
+use chrono::{DateTime, TimeDelta, Utc};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio_util::sync::CancellationToken;
+
+use super::activity::Activity;
+use super::files::reply;
+use super::{Caller, Error, Hold, Idempotency, Result, Service, check, deadline};
+use crate::id::sha256;
+use crate::store::PreviewRecord;
+
+const DEFAULT_PREVIEW_SECONDS: u64 = 3600;
+
+pub struct Tunnel {
+    /// Reads as ended when the guest has closed its side, and also when the tunnel is cut.
+    pub stream: DuplexStream,
+    /// Tells the two apart: it is cancelled before a cut shows on the stream.
+    pub cut: CancellationToken,
+    /// Keeps the sandbox awake until dropped. After that, only traffic does.
+    pub hold: Hold,
+}
+
+/// A preview's token is its origin's first label, and all that it takes to reach the port.
+pub struct PreviewToken {
+    pub token: String,
+    pub expires_at: DateTime<Utc>,
+}
+
+impl Service {
+    pub async fn dial(&self, caller: &Caller, id: &str, port: u16) -> Result<Tunnel> {
+        self.dial_until(caller, id, port, None).await
+    }
+
+    async fn dial_until(
+        &self,
+        caller: &Caller,
+        id: &str,
+        port: u16,
+        until: Option<DateTime<Utc>>,
+    ) -> Result<Tunnel> {
+        check_port(port)?;
+        let sandbox = self.live(caller, id).await?;
+        let (agent, _dialling) = sandbox.reach().await?;
+        let mut channel = agent.open(&Request::Dial { port }).await.map_err(Error::on_channel)?;
+        if reply(channel.recv().await)? != Reply::Done {
+            return Err(Error::GuestMisbehaved);
+        }
+        let ((stream, mut ours), cut) = (tokio::io::duplex(MAX_DATA), CancellationToken::new());
+        let (activity, cutting) = (sandbox.activity.clone(), cut.clone());
+        tokio::spawn(async move {
+            tokio::select! {
+                Ok(()) = relay(channel, &mut ours, &activity, &cutting) => {}
+                () = deadline::reached(until) => cutting.cancel(),
+            }
+        });
+        Ok(Tunnel { stream, cut, hold: sandbox.activity.hold() })
+    }
+
+    pub async fn create_preview(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: &str,
+        request: rest::CreatePreview,
+        once: Option<Idempotency>,
+    ) -> Result<PreviewToken> {
+        check_port(request.port)?;
+        let seconds = check::seconds("expires_in_seconds", request.expires_in_seconds)?
+            .unwrap_or(DEFAULT_PREVIEW_SECONDS);
+        let sandbox = self.live(caller, id).await?;
+        let reserved = self.reserve(caller, once, 1).await?;
+        // Derived, so that a repeated request gets the same one although only its hash is stored.
+        let token = hex::encode(&self.vault.derive(&format!("preview {}", reserved.ids[0]))[..20]);
+        let (hash, expires_at) =
+            (sha256(token.as_bytes()), Utc::now() + TimeDelta::seconds(seconds as i64));
+        let record = PreviewRecord {
+            tenant: sandbox.tenant.clone(),
+            sandbox_id: sandbox.id,
+            port: request.port,
+            expires_at,
+        };
+        self.store.add_preview(&hash, &record).await?;
+        let stored = self.store.preview(&hash).await?.ok_or(Error::PreviewNotFound)?;
+        Ok(PreviewToken { token, expires_at: stored.expires_at })
+    }
+
+    /// The connection is cut when the preview expires.
+    pub async fn dial_preview(&self, token: &str) -> Result<Tunnel> {
+        let preview = self.store.preview(&sha256(token.as_bytes())).await?;
+        let preview = preview
+            .filter(|preview| preview.expires_at > Utc::now())
+            .ok_or(Error::PreviewNotFound)?;
+        let (caller, id) = (Caller { tenant: preview.tenant }, preview.sandbox_id.to_string());
+        match self.dial_until(&caller, &id, preview.port, Some(preview.expires_at)).await {
+            Err(Error::Ended(_) | Error::SandboxNotFound(_)) => Err(Error::PreviewNotFound),
+            outcome => outcome,
+        }
+    }
+}
+
+fn check_port(port: u16) -> Result<()> {
+    check::require(port > 0, || "`port` must be from 1 to 65535".into())
+}
+
+/// Carries bytes both ways until each side has finished, or either is gone.
+async fn relay(
+    channel: Channel,
+    client: &mut DuplexStream,
+    activity: &Activity,
+    cut: &CancellationToken,
+) -> std::io::Result<()> {
+    let ((mut sender, mut receiver), (mut reader, mut writer)) =
+        (channel.split(), tokio::io::split(client));
+    let inward = async {
+        let mut buffer = bytes::BytesMut::new();
+        loop {
+            buffer.reserve(16 * 1024);
+            if reader.read_buf(&mut buffer).await? == 0 {
+                sender.send(&Control::End).await.ok();
+                return std::io::Result::Ok(());
+            }
+            activity.touch();
+            // A guest that stops reading may still have an answer on its way.
+            if sender.send_data(&buffer.split()).await.is_err() {
+                return Ok(());
+            }
+        }
+    };
+    let outward = async {
+        loop {
+            match receiver.recv().await {
+                Ok(Frame::Data(data)) => writer.write_all(&data).await?,
+                Ok(Frame::Message(Reply::End)) => return writer.shutdown().await,
+                _ => {
+                    cut.cancel();
+                    return Err(std::io::ErrorKind::ConnectionReset.into());
+                }
+            }
+            activity.touch();
+        }
+    };
+    // Either way the tunnel is over, and an error has nobody left to go to.
+    tokio::try_join!(inward, outward).ok();
+    Ok(())
+}

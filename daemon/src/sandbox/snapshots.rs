@@ -1,0 +1,232 @@
+//! Snapshots that outlive their sandbox, and rolling back to one.
+
+use std::sync::Arc;
+
+use blastwall_protocol::rest::{self, Page, State};
+use chrono::Utc;
+
+use super::owner::Owner;
+use super::revive::Source;
+use super::state::Request;
+use super::{Caller, Error, Idempotency, Result, Service, check, process, view};
+use crate::fault;
+use crate::id::Id;
+use crate::machine::{Capture, Keep, Restore};
+use crate::snapshot::Pinned;
+use crate::store::{Paging, RECORD_VERSION, SnapshotRecord};
+
+impl Service {
+    pub async fn snapshot(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: &str,
+        request: rest::CreateSnapshot,
+        once: Option<Idempotency>,
+    ) -> Result<rest::Snapshot> {
+        let rest::CreateSnapshot { name, protected, labels } = request;
+        name.as_deref().map_or(Ok(()), |name| check::name("name", name))?;
+        check::labels(&labels)?;
+        let found = self.find(caller, id).await?;
+        let reserved = self.reserve(caller, once, 1).await?;
+        let (id, tenant) = (reserved.ids[0], caller.tenant.clone());
+        if reserved.repeated
+            && let Some(record) = self.store.snapshot(&tenant, &id.to_string()).await?
+        {
+            return Ok(self.show_snapshot(record));
+        }
+        if let Some(name) = &name
+            && self.store.snapshot(&tenant, name).await?.is_some()
+        {
+            return Err(Error::SnapshotNameTaken(name.clone()));
+        }
+        let (this, sandbox) = (self.clone(), found.live()?);
+        self.detach(async move {
+            let _reserved = reserved;
+            let env = sandbox.record.borrow().settings.env.clone();
+            let Source { snapshot, processes } =
+                sandbox.ask(|owner| Box::pin(owner.source())).await?;
+            let (version, sandbox_id, created_at, manifest) =
+                (RECORD_VERSION, sandbox.id, Utc::now(), (*snapshot).clone());
+            let record = SnapshotRecord {
+                version,
+                id,
+                tenant,
+                name,
+                sandbox_id,
+                protected,
+                labels,
+                created_at,
+                manifest,
+                env,
+                processes,
+            };
+            if !this.store.add_snapshot(&record).await? {
+                return Err(Error::SnapshotNameTaken(record.name.unwrap_or_default()));
+            }
+            fault::step("snapshot.recorded").ok();
+            Ok(this.show_snapshot(record))
+        })
+        .await
+    }
+
+    pub(super) async fn find_snapshot(
+        &self,
+        caller: &Caller,
+        reference: &str,
+    ) -> Result<SnapshotRecord> {
+        let record = self.store.snapshot(&caller.tenant, reference).await?;
+        record.ok_or_else(|| Error::SnapshotNotFound(check::excerpt(reference)))
+    }
+
+    pub(super) fn source_of(&self, record: SnapshotRecord) -> Source {
+        Source { snapshot: self.machines.blobs.hold(record.manifest), processes: record.processes }
+    }
+
+    fn show_snapshot(&self, record: SnapshotRecord) -> rest::Snapshot {
+        let size_bytes = self.machines.blobs.space(&record.manifest);
+        let boot_reason = self.machines.obstacle(&record.manifest, Restore::Clone);
+        view::snapshot(record, size_bytes, boot_reason)
+    }
+
+    pub async fn inspect_snapshot(
+        &self,
+        caller: &Caller,
+        reference: &str,
+    ) -> Result<rest::Snapshot> {
+        Ok(self.show_snapshot(self.find_snapshot(caller, reference).await?))
+    }
+
+    pub async fn list_snapshots(
+        &self,
+        caller: &Caller,
+        sandbox: Option<Id>,
+        paging: Paging,
+    ) -> Result<Page<rest::Snapshot>> {
+        let records = self.store.snapshots(&caller.tenant, sandbox, view::one_more(paging)).await?;
+        Ok(view::page(records, paging, |record| record.id, |record| self.show_snapshot(record)))
+    }
+
+    pub async fn update_snapshot(
+        &self,
+        caller: &Caller,
+        reference: &str,
+        change: rest::UpdateSnapshot,
+    ) -> Result<rest::Snapshot> {
+        change.labels.as_ref().map_or(Ok(()), check::labels)?;
+        let id = self.find_snapshot(caller, reference).await?.id;
+        let changed = self.store.change_snapshot(id, |record| {
+            record.protected = change.protected.unwrap_or(record.protected);
+            if let Some(labels) = change.labels {
+                record.labels = labels;
+            }
+        });
+        Ok(self.show_snapshot(changed.await?.ok_or_else(|| Error::SnapshotNotFound(id.into()))?))
+    }
+
+    /// Sandboxes that came from it keep what they need of it.
+    pub async fn delete_snapshot(&self, caller: &Caller, reference: &str) -> Result<()> {
+        let id = self.find_snapshot(caller, reference).await?.id;
+        if !self.store.delete_snapshot(id).await? {
+            self.find_snapshot(caller, &id.to_string()).await?;
+            return Err(Error::SnapshotProtected);
+        }
+        self.machines.blobs.unpinned.notify_one();
+        Ok(())
+    }
+
+    pub async fn roll_back(
+        &self,
+        caller: &Caller,
+        id: &str,
+        request: rest::Rollback,
+    ) -> Result<rest::Sandbox> {
+        self.live(caller, id).await?;
+        let record = self.find_snapshot(caller, &request.snapshot_id).await?;
+        let (snapshot_id, taken_from, source) =
+            (record.id, record.sandbox_id, self.source_of(record));
+        self.change(caller, id, move |owner| {
+            Box::pin(owner.roll_back(snapshot_id, taken_from, source))
+        })
+        .await
+    }
+}
+
+impl Owner {
+    /// The sandbox as it is now. A paused one is already a snapshot, and is not woken.
+    pub async fn source(&mut self) -> Result<Source> {
+        self.admit(Request::Update)?;
+        if self.running.is_none() {
+            return Ok(Source {
+                snapshot: self.origin.clone(),
+                processes: self.sandbox.processes.records(),
+            });
+        }
+        // Those from before and after together cover every process that the frozen guest had.
+        let witness = self.sandbox.processes.witness();
+        let _awake = self.sandbox.activity.hold();
+        let snapshot = self.capture(Keep::Running).await;
+        self.watch();
+        Ok(Source { snapshot: snapshot?, processes: witness.records() })
+    }
+
+    pub(super) async fn capture(&self, keep: Keep) -> Result<Pinned> {
+        let (origin, egress) = (&self.origin, &self.sandbox.egress);
+        let restored = self.record().started_from != rest::StartedFrom::Boot;
+        let capture = Capture {
+            template: &origin.template,
+            guest: &origin.guest,
+            shape: origin.shape,
+            base: restored.then_some(&origin.memory),
+            keep,
+            names: &|| egress.names(),
+        };
+        Ok(self.service.machines.capture(self.machine()?, capture).await?)
+    }
+
+    /// The old machine runs on until the record names the new one.
+    async fn roll_back(&mut self, snapshot_id: Id, taken_from: Id, source: Source) -> Result<()> {
+        self.admit(Request::Update)?;
+        let (service, sandbox, mut record) =
+            (self.service.clone(), self.sandbox.clone(), self.record());
+        check::require(source.snapshot.shape == record.shape, || {
+            "`snapshot_id`: its vCPUs or memory differ from this sandbox's; create a sandbox from it instead".into()
+        })?;
+        let new_room = match &self.running {
+            Some(_) => None,
+            None => Some(service.admit(record.shape.memory_mib, service.wait(None)?).await?),
+        };
+        let kind = if taken_from == sandbox.id { Restore::Resume } else { Restore::Clone };
+        let revived = service.revive(&source, kind, false).await?;
+        revived.describe(&mut record, true);
+        (record.state, record.snapshot_id) = (State::Running, Some(snapshot_id));
+        (record.template, record.disk_mib) =
+            (source.snapshot.template.name.clone(), source.snapshot.disk_mib());
+        let inherited = revived.inherit(&source.processes, record.generation).await?;
+        fault::step("rollback.restored").map_err(anyhow::Error::from)?;
+
+        let names = sandbox.egress.names();
+        let foreign_names = !names.starts_with(&source.snapshot.names);
+        if foreign_names {
+            sandbox.egress.replace_names(&source.snapshot.names).map_err(anyhow::Error::from)?;
+        }
+        if let Err(error) = self.commit(record, &inherited).await {
+            if foreign_names {
+                sandbox.egress.replace_names(&names).map_err(anyhow::Error::from)?;
+            }
+            return Err(error);
+        }
+        fault::step("rollback.recorded").ok();
+        self.origin = revived.origin;
+        sandbox.agent.send_replace(None);
+        sandbox.processes.replace("the sandbox was rolled back".into()).await;
+        let old_room = self.running.take().map(|running| {
+            running.machine.agent.close();
+            running.room
+        });
+        if let Some(room) = new_room.or(old_room) {
+            self.install(revived.machine, room);
+        }
+        process::inherit(&service, &sandbox, inherited);
+        Ok(())
+    }
+}
