@@ -119,10 +119,22 @@ def test_setup_installs_a_unit_that_starts_the_daemon_where_systemd_runs(machine
     assert machine.cli("ls", "--json").json() == []
 
 
-def test_setup_never_falls_back_to_emulation(machine, own_daemon):
+def test_setup_never_falls_back_to_emulation_and_its_advice_works(machine, own_daemon):
     flags = ["--state-dir", own_daemon.state.path, "--listen", "127.0.0.1:0"]
     machine("setup", *flags, mounts=WITHOUT_KVM).refusal("--vmm qemu")
+    assert not machine.config.exists()
     assert not machine.user_config.exists()
+    assert machine.calls("apt-get") == []
+
+    advised = machine("setup", *flags, "--vmm", "qemu", mounts=WITHOUT_KVM)
+    assert tomllib.loads(machine.config.read_text())["vmm"] == "qemu"
+    assert any("qemu-system-x86" in call for call in machine.calls("apt-get"))
+    if shutil.which("qemu-system-x86_64"):
+        advised.expect(0)
+        assert machine.cli("ls", "--json").json() == []
+    else:
+        # The stand-in for apt installs nothing.
+        advised.refusal("qemu-system-x86_64 is not installed")
 
 
 def test_setup_asks_for_root_once_and_changes_nothing_if_refused(machine):

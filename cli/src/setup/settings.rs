@@ -1,10 +1,12 @@
 //! The daemon's configuration file. One that exists is never changed, so a flag that disagrees
-//! with it is an error.
+//! with it is an error. None is written for a VMM that this host cannot run.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use blastwall_daemon::config::Config;
+use blastwall_daemon::doctor::{self, QEMU_POINTER, Status};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
@@ -55,7 +57,12 @@ impl Settings {
             ("state_dir", wanted.state_dir != stored.state_dir),
             ("vmm", wanted.vmm != stored.vmm),
         ];
+        let vmm = Vmm::from_str(&wanted.vmm, true).map_err(anyhow::Error::msg);
+        let vmm = vmm.with_context(unusable)?;
         if !exists {
+            if vmm == Vmm::Firecracker {
+                require_firecracker_host()?;
+            }
             super::install(path, toml::to_string(&wanted)?.as_bytes(), 0o644)?;
         } else if let Some((key, _)) = changes.into_iter().find(|(_, changed)| *changed) {
             return Err(hinted(
@@ -65,11 +72,19 @@ impl Settings {
         } else {
             console::say(format!("Kept {}", path.display()));
         }
-        let vmm = Vmm::from_str(&wanted.vmm, true).map_err(anyhow::Error::msg);
-        Ok(Self {
-            listen: wanted.listen,
-            state_dir: wanted.state_dir,
-            vmm: vmm.with_context(unusable)?,
-        })
+        Ok(Self { listen: wanted.listen, state_dir: wanted.state_dir, vmm })
     }
+}
+
+/// Checks only what installing packages cannot mend. The daemon checks the rest when it starts.
+fn require_firecracker_host() -> Result<()> {
+    let faults: String = doctor::quick(&Config::default())
+        .into_iter()
+        .filter(|check| check.status == Status::Failed && matches!(check.name, "kvm" | "cgroups"))
+        .map(|check| format!("\n  - {}. {}", check.detail, check.fix.unwrap_or_default()))
+        .collect();
+    if faults.is_empty() {
+        return Ok(());
+    }
+    Err(hinted(format!("this host cannot run Firecracker:{faults}"), QEMU_POINTER))
 }
