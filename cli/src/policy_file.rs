@@ -16,7 +16,12 @@ pub fn read(path: &Path) -> Result<Policy> {
 
 /// The content decides the format, since a pipe has no extension. No TOML starts with a brace.
 fn parse(text: &str) -> Result<Policy> {
-    if text.trim_start().starts_with('{') { Ok(serde_json::from_str(text)?) } else { toml(text) }
+    // A failed export leaves an empty file, whose `deny` rules would be missed in silence.
+    ensure!(!text.trim().is_empty(), "it is empty; for a policy with no rules, write `[egress]`");
+    if text.trim_start().starts_with('{') {
+        return Ok(serde_json::from_str(text)?);
+    }
+    toml(text).context("it does not start with `{`, so it was read as TOML")
 }
 
 /// The file's text, without a byte order mark.
@@ -50,9 +55,15 @@ mod tests {
     }
 
     #[test]
+    fn an_empty_file_is_not_taken_for_a_policy() {
+        assert!(parse(" \r\n").unwrap_err().to_string().contains("empty"));
+        assert!(parse("[egress]").unwrap().egress.allow.is_empty());
+    }
+
+    #[test]
     fn errors_name_the_key_and_the_line() {
         for text in ["[egress]\n\nalow = []", "{\"egress\":\n{\n\"alow\": []}}"] {
-            let error = parse(text).unwrap_err().to_string();
+            let error = format!("{:#}", parse(text).unwrap_err());
             assert!(error.contains("alow") && error.contains("line 3"), "{error}");
         }
     }
