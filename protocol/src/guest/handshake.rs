@@ -62,7 +62,7 @@ impl Dialer {
         if self.medium == Medium::Vsock {
             socket.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
         }
-        let mut wire = Wire::new(socket);
+        let mut wire = Wire::new(socket, usize::MAX);
         if self.medium == Medium::Vsock {
             // No hello before the guest has accepted: the agent ranks hellos by that order.
             read_ok(&mut wire).await?;

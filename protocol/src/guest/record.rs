@@ -36,6 +36,15 @@ impl Medium {
         }
     }
 
+    /// Linux splits a vsock packet of about 32 KiB or more over several buffers, and Firecracker
+    /// before 1.14 repeats the first of them when the host's socket fills at a later one.
+    pub(super) fn max_guest_write(self) -> usize {
+        match self {
+            Self::Vsock => 30 * 1024,
+            Self::Serial => usize::MAX,
+        }
+    }
+
     pub(super) fn padding(self) -> usize {
         match self {
             Self::Vsock => 0,

@@ -69,7 +69,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Server<T> {
         if self.wires.len() == MAX_TRANSPORTS {
             self.wires.remove(self.attached.into());
         }
-        self.wires.push_back(Wire::new(transport));
+        self.wires.push_back(Wire::new(transport, self.medium.max_guest_write()));
     }
 
     /// Sends what there is, then reads once. Returns whether to go on.

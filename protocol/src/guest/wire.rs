@@ -18,11 +18,12 @@ pub(super) struct Wire<T> {
     /// Goes out before any chunk.
     pub preface: Vec<u8>,
     bulk: bool,
+    max_write: usize,
 }
 
 impl<T: AsyncRead + AsyncWrite + Unpin> Wire<T> {
-    pub fn new(transport: T) -> Self {
-        Self { transport, input: BytesMut::new(), preface: Vec::new(), bulk: false }
+    pub fn new(transport: T, max_write: usize) -> Self {
+        Self { transport, input: BytesMut::new(), preface: Vec::new(), bulk: false, max_write }
     }
 
     /// Reads once. The transport's end is an error.
@@ -62,6 +63,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Wire<T> {
         }
         if let Some(link) = link {
             while let Some(bytes) = link.outgoing() {
+                let bytes = &bytes[..bytes.len().min(self.max_write)];
                 let count = ready!(poll_write(&mut self.transport, cx, bytes))?;
                 link.sent(count);
             }
