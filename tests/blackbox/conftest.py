@@ -25,6 +25,11 @@ LOG_TAIL_LINES = 40
 _log_offsets = {}
 
 
+def pytest_addoption(parser):
+    meaning = "run only the tests that use the shared daemon, or only the others"
+    parser.addoption("--part", choices=["shared", "own"], help=meaning)
+
+
 def pytest_sessionstart():
     if problems := list(tier.problems()):
         raise pytest.UsageError("; ".join(problems))
@@ -35,6 +40,16 @@ def pytest_sessionstart():
     # shell's ignoring of it, which the commands under test would inherit.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        part = "shared" if "daemon" in item.fixturenames else "own"
+        on_this_vmm = all(marker.args == (tier.VMM,) for marker in item.iter_markers("vmm"))
+        return on_this_vmm and config.getoption("part") in (None, part)
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = sorted(filter(wanted, items), key=lambda x: not x.get_closest_marker("first"))
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ def assert_only_these_machines_remain(state, ids):
     eventually(check)
 
 
+@pytest.mark.first
 def test_a_first_start_killed_while_it_builds_leaves_no_broken_template(own_daemon):
     own_daemon.wipe()
     api = own_daemon.launch(spare_slots=0)

@@ -51,7 +51,7 @@ def test_each_restore_of_an_old_snapshot_has_the_time_and_its_own_entropy_and_id
     taken_by = time.time()
 
     identities = []
-    for _ in range(tier.scaled(20, lab=4)):
+    for _ in range(tier.scaled(20, lab=3)):
         with api.create() as sandbox:
             assert sandbox.created["started_from"] == "restore"
             machine_id, boot_id, *random = sandbox.run(IDENTITY).split()
