@@ -7,6 +7,8 @@ import socket
 import struct
 
 RESOLVER = "198.18.0.1"
+# Fewer than the queries that the daemon answers at once.
+BATCH = 25
 TYPES = {"A": 1, "NS": 2, "CNAME": 5, "MX": 15, "TXT": 16, "AAAA": 28, "SRV": 33, "HTTPS": 65}
 CODES = {0: "NOERROR", 1: "FORMERR", 2: "SERVFAIL", 3: "NXDOMAIN", 4: "NOTIMP", 5: "REFUSED"}
 
@@ -76,10 +78,13 @@ def names_until_refused(domain, most):
     with socket.socket(type=socket.SOCK_DGRAM) as client:
         client.connect((RESOLVER, 53))
         template = question(f"00000.{domain}")
-        for count in range(most):
-            client.send(template.replace(b"00000", b"%05d" % count))
-            if client.recv(512)[6:8] == b"\0\0":
-                return count
+        # Several at a time, because each round trip is slow under emulation.
+        for first in range(0, most, BATCH):
+            for number in range(first, first + BATCH):
+                client.send(template.replace(b"00000", b"%05d" % number))
+            served = sum(client.recv(512)[6:8] != b"\0\0" for _ in range(BATCH))
+            if served < BATCH:
+                return first + served
     return most
 
 
