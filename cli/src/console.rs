@@ -7,6 +7,7 @@ use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
+use chrono::{DateTime, SecondsFormat, TimeDelta, Utc};
 use futures::Stream;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
@@ -55,20 +56,31 @@ pub fn print(line: &str) -> Result<()> {
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
-    write(stdio::stdout(), json(value)?.as_bytes())
+    write(stdio::stdout(), json(&serde_json::to_string_pretty(value)?).as_bytes())
+}
+
+/// For one event of a stream.
+pub fn print_json_line(value: &impl Serialize) -> Result<()> {
+    write(stdio::stdout(), json(&serde_json::to_string(value)?).as_bytes())
 }
 
 /// JSON itself escapes only the ASCII controls.
-fn json(value: &impl Serialize) -> Result<String> {
+fn json(serialized: &str) -> String {
     let mut text = String::new();
-    for c in serde_json::to_string_pretty(value)?.chars().chain(['\n']) {
+    for c in serialized.chars().chain(['\n']) {
         if c != '\n' && steers_terminal(c) {
             text.push_str(&format!("\\u{:04x}", u32::from(c)));
         } else {
             text.push(c);
         }
     }
-    Ok(text)
+    text
+}
+
+/// Names and values, without the empty ones.
+pub fn print_fields<const N: usize>(fields: [(&str, String); N]) -> Result<()> {
+    let known = fields.into_iter().filter(|(_, value)| !value.is_empty());
+    print_table(&known.map(|(name, value)| [format!("{name}:"), value]).collect::<Vec<_>>())
 }
 
 pub fn print_table<const N: usize>(rows: &[[String; N]]) -> Result<()> {
@@ -86,6 +98,19 @@ fn table<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
     rows.iter().map(line).collect()
 }
 
+pub fn time(at: DateTime<Utc>) -> String {
+    at.to_rfc3339_opts(SecondsFormat::Secs, true)
+}
+
+pub fn roughly(span: TimeDelta) -> String {
+    match span.num_seconds().max(0) {
+        seconds @ ..120 => format!("{seconds}s"),
+        _ if span.num_hours() < 2 => format!("{}m", span.num_minutes()),
+        _ if span.num_days() < 2 => format!("{}h", span.num_hours()),
+        _ => format!("{}d", span.num_days()),
+    }
+}
+
 /// The name that the API gives to an enum's value.
 pub fn wire_name(value: impl Serialize) -> String {
     match serde_json::to_value(value) {
@@ -99,7 +124,7 @@ pub async fn write_raw(fd: BorrowedFd<'static>, bytes: Bytes) -> Result<()> {
     tokio::task::spawn_blocking(move || write(fd, &bytes)).await?
 }
 
-fn write(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> Result<()> {
+pub fn write(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> Result<()> {
     while !bytes.is_empty() {
         match blocking(fd, PollFlags::OUT, || rustix::io::write(fd, bytes)) {
             Ok(written) => bytes = &bytes[written..],
@@ -162,7 +187,7 @@ mod tests {
     #[test]
     fn json_keeps_its_value_without_raw_controls() {
         let value = "a\x1b\u{9b}\x7f\n";
-        let text = json(&value).unwrap();
+        let text = json(&serde_json::to_string(value).unwrap());
         assert_eq!(text, "\"a\\u001b\\u009b\\u007f\\n\"\n");
         assert_eq!(serde_json::from_str::<String>(&text).unwrap(), value);
     }

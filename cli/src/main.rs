@@ -21,7 +21,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 
-use commands::{cp, create, exec, inspect, ls, rm, run};
+use commands::{
+    cp, create, exec, files, fork, forward, inspect, kill, lifecycle, logs, ls, preview, ps, rm,
+    run, shell, snapshot, stdin,
+};
 use process::PLATFORM_FAILED;
 
 const EXAMPLES: &str = "\
@@ -60,16 +63,45 @@ enum Command {
     Inspect(inspect::Args),
     /// Run a command in an existing sandbox
     Exec(exec::Args),
+    /// Open a shell in a sandbox, or go back to one
+    Shell(shell::Args),
+    /// List the processes that were started in a sandbox
+    Ps(ps::Args),
+    /// Print a process's output, also after its sandbox has ended
+    Logs(logs::Args),
+    /// Feed or close a background process's standard input
+    Stdin(stdin::Args),
+    /// Signal a process and its descendants
+    Kill(kill::Args),
     /// Copy files and directories into or out of a sandbox
     Cp(cp::Args),
+    /// List, describe, make, move, remove and watch a sandbox's files
+    Files(files::Args),
+    /// Carry local TCP ports to a sandbox's
+    Forward(forward::Args),
+    /// Make a URL at which a browser can reach a sandbox's port
+    Preview(preview::Args),
+    /// Save a sandbox to disk with its processes, and free its memory
+    Pause(lifecycle::Target),
+    /// Carry on with a paused sandbox
+    Resume(lifecycle::Resume),
+    /// Copy a sandbox with its processes, and print the children's ids
+    Fork(fork::Args),
+    /// Take, list, protect and delete snapshots
+    Snapshot(snapshot::Args),
+    /// Put a sandbox back as a snapshot has it
+    Rollback(lifecycle::Rollback),
+    /// Change a sandbox's deadline
+    Update(lifecycle::Update),
     /// Destroy sandboxes
     Rm(rm::Args),
 }
 
 fn main() -> ExitCode {
     // These pass on a command's own exit code, so their failures must not look like one.
-    let wraps_command =
-        std::env::args_os().nth(1).is_some_and(|name| name == "run" || name == "exec");
+    let wraps_command = std::env::args_os()
+        .nth(1)
+        .is_some_and(|name| name == "run" || name == "exec" || name == "shell");
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {
@@ -102,6 +134,20 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Inspect(args) => block_on(inspect::main(args)),
         Command::Exec(args) => block_on(exec::main(args)),
         Command::Cp(args) => block_on(cp::main(args)),
+        Command::Shell(args) => block_on(shell::main(args)),
+        Command::Ps(args) => block_on(ps::main(args)),
+        Command::Logs(args) => block_on(logs::main(args)),
+        Command::Stdin(args) => block_on(stdin::main(args)),
+        Command::Kill(args) => block_on(kill::main(args)),
+        Command::Files(args) => block_on(files::main(args)),
+        Command::Forward(args) => block_on(forward::main(args)),
+        Command::Preview(args) => block_on(preview::main(args)),
+        Command::Fork(args) => block_on(fork::main(args)),
+        Command::Snapshot(args) => block_on(snapshot::main(args)),
+        Command::Pause(args) => block_on(lifecycle::pause(args)),
+        Command::Resume(args) => block_on(lifecycle::resume(args)),
+        Command::Rollback(args) => block_on(lifecycle::roll_back(args)),
+        Command::Update(args) => block_on(lifecycle::update(args)),
         Command::Rm(args) => block_on(rm::main(args)),
     }
 }
@@ -115,4 +161,14 @@ fn block_on(command: impl Future<Output = Result<u8>>) -> Result<u8> {
     // A read of a stdin that never closes cannot be cancelled, and must not hold up the exit.
     runtime.shutdown_background();
     result
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn no_two_flags_clash() {
+        super::Cli::command().debug_assert();
+    }
 }

@@ -9,6 +9,7 @@ use blastwall_protocol::rest::{CreateSandbox, Exec, Policy};
 
 use crate::failure::hinted;
 use crate::policy_file;
+use crate::process::{self, DetachKey, Streams};
 
 pub type Pair = (String, String);
 
@@ -35,6 +36,12 @@ pub struct SandboxOptions {
     /// Template to start from [default: base]
     #[arg(long, value_name = "NAME")]
     template: Option<String>,
+    /// Start from this snapshot, by name or id, with its size, files and processes
+    #[arg(long, conflicts_with_all = ["template", "vcpus", "memory"])]
+    snapshot: Option<String>,
+    /// Boot from the snapshot's disk: files are kept, and processes are not
+    #[arg(long, requires = "snapshot")]
+    boot: bool,
     /// Virtual CPUs [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     vcpus: Option<u32>,
@@ -68,6 +75,8 @@ impl SandboxOptions {
         }
         Ok(CreateSandbox {
             template: self.template,
+            snapshot_id: self.snapshot,
+            boot: self.boot,
             vcpus: self.vcpus,
             memory_mib: self.memory,
             disk_mib: self.disk,
@@ -95,10 +104,15 @@ pub struct CommandOptions {
     cwd: Option<String>,
     /// Kill the command after this long, such as 90s or 10m, and exit with 124
     #[arg(long, value_name = "DURATION", value_parser = duration)]
-    timeout: Option<Duration>,
+    pub timeout: Option<Duration>,
     /// Forward standard input even when it is a terminal
     #[arg(short, long)]
     pub interactive: bool,
+    /// Run on a terminal, and join yours to it if standard input is one
+    #[arg(short, long)]
+    tty: bool,
+    #[command(flatten)]
+    terminal: TerminalOptions,
     /// Print the result and the output as one JSON object at the end
     #[arg(long)]
     pub json: bool,
@@ -115,7 +129,7 @@ impl CommandOptions {
                 "put a program after `--`, or give a shell line with `-c`",
             ));
         }
-        Ok(Exec {
+        let mut exec = Exec {
             command: self.shell.clone(),
             argv: self.shell.is_none().then(|| self.command.clone()),
             env: self.env.iter().cloned().collect(),
@@ -123,8 +137,39 @@ impl CommandOptions {
             user: self.user.clone(),
             timeout_seconds: self.timeout.map(|timeout| timeout.as_secs_f64()),
             ..Exec::default()
-        })
+        };
+        if self.tty {
+            process::give_terminal(&mut exec);
+        }
+        Ok(exec)
     }
+
+    pub fn streams(&self) -> Streams {
+        let detach_key = self.terminal.detach_key;
+        Streams { interactive: self.interactive, json: self.json, detach_key }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct TerminalOptions {
+    /// The key that leaves a terminal with its process running, or `none`
+    #[arg(long, value_name = "KEY", default_value = "ctrl-]")]
+    pub detach_key: DetachKey,
+}
+
+/// Seconds, or no deadline.
+#[derive(Clone)]
+pub struct Ttl(pub Option<u64>);
+
+pub fn ttl(text: &str) -> Result<Ttl, String> {
+    if text.trim().eq_ignore_ascii_case("none") {
+        return Ok(Ttl(None));
+    }
+    duration(text).map(|ttl| Ttl(Some(whole_seconds(ttl))))
+}
+
+pub fn whole_seconds(span: Duration) -> u64 {
+    span.as_secs_f64().ceil() as u64
 }
 
 pub fn label(text: &str) -> Result<Pair, String> {

@@ -4,9 +4,11 @@ use anyhow::{Context, Result};
 use rustix::process::Signal as Number;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-const HUP: i32 = Number::HUP.as_raw();
+pub const HUP: i32 = Number::HUP.as_raw();
 const INT: i32 = Number::INT.as_raw();
 const TERM: i32 = Number::TERM.as_raw();
+pub const CONT: i32 = Number::CONT.as_raw();
+pub const QUIT: i32 = Number::QUIT.as_raw();
 pub const KILL: i32 = Number::KILL.as_raw();
 pub const PIPE: i32 = Number::PIPE.as_raw();
 

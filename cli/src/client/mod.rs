@@ -1,20 +1,27 @@
 //! The REST client. Only requests that are safe to repeat are retried, and only for a bounded time.
 
+mod lines;
 mod output;
+mod processes;
 mod sandboxes;
+mod socket;
 
+pub use lines::{Lines, unless_silent};
 pub use output::Output;
+pub use processes::process_route;
+pub use socket::{Socket, text_message};
 
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use blastwall_protocol::rest::Problem;
+use anyhow::{Context, Result, ensure};
+use blastwall_protocol::rest::{Page, Problem};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
-use reqwest::{Method, RequestBuilder, Response, Url};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
@@ -23,6 +30,8 @@ use crate::failure::hinted;
 /// Long enough for a daemon to restart.
 const PATIENCE: Duration = Duration::from_secs(60);
 const ANSWER_LIMIT: Duration = Duration::from_secs(120);
+/// For a change that may wait for a snapshot to be built or written.
+const CHANGE_LIMIT: Duration = Duration::from_secs(1800);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ApiError {
@@ -123,6 +132,11 @@ impl Client {
         self.http.request(method, format!("{}/v1/{route}", self.url))
     }
 
+    /// For a request that has a prompt answer.
+    pub fn bounded(&self, method: Method, route: &str) -> RequestBuilder {
+        self.request(method, route).timeout(ANSWER_LIMIT)
+    }
+
     /// Sends once. Any answer but a success is an error.
     pub async fn send(&self, request: RequestBuilder) -> Result<Response, ApiError> {
         let answer = match request.send().await {
@@ -136,7 +150,7 @@ impl Client {
         };
         self.reached.store(true, Ordering::Relaxed);
         let answer = answer.map_err(ApiError::cut)?;
-        if answer.status().is_success() {
+        if answer.status().is_success() || answer.status() == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(answer);
         }
         Err(ApiError::Refused(decode(answer).await?))
@@ -148,11 +162,58 @@ impl Client {
     }
 
     pub async fn get<T: DeserializeOwned>(&self, route: &str) -> Result<T, ApiError> {
-        let request = || self.request(Method::GET, route).timeout(ANSWER_LIMIT);
+        let request = || self.bounded(Method::GET, route);
         self.retrying(async || decode(self.send(request()).await?).await).await
     }
 
-    async fn retrying<T>(
+    /// Up to `limit` of the wanted items of a list. `first` already has a query.
+    pub async fn collect<T: DeserializeOwned>(
+        &self,
+        first: &str,
+        limit: usize,
+        wanted: impl Fn(&T) -> bool,
+    ) -> Result<Vec<T>> {
+        let (mut found, mut route) = (Vec::new(), first.to_owned());
+        loop {
+            let page: Page<T> = self.get(&route).await?;
+            found.extend(page.items.into_iter().filter(&wanted));
+            let Some(cursor) = page.next_cursor.filter(|_| found.len() < limit) else {
+                found.truncate(limit);
+                return Ok(found);
+            };
+            let next = format!("{first}&cursor={}", encode(cursor));
+            ensure!(next != route, "the daemon sent the same page twice");
+            route = next;
+        }
+    }
+
+    /// For a route that is safe to repeat, in itself or through its idempotency key.
+    pub async fn post<T: DeserializeOwned>(&self, route: &str, body: &impl Serialize) -> Result<T> {
+        let key = random_token()?;
+        let attempt = async || {
+            let request = self.request(Method::POST, route).header("Idempotency-Key", &key);
+            decode(self.send(request.json(body).timeout(CHANGE_LIMIT)).await?).await
+        };
+        Ok(self.retrying(attempt).await?)
+    }
+
+    pub async fn patch<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        body: &impl Serialize,
+    ) -> Result<T> {
+        Ok(decode(self.call(|| self.bounded(Method::PATCH, route).json(body)).await?).await?)
+    }
+
+    /// For a change that is not safe to repeat.
+    pub async fn once(&self, request: RequestBuilder) -> Result<Response> {
+        match self.send(request.timeout(CHANGE_LIMIT)).await {
+            Err(error @ ApiError::Cut(_)) => Err(error).context("it may or may not have been done"),
+            answer => Ok(answer?),
+        }
+    }
+
+    pub async fn retrying<T>(
         &self,
         attempt: impl AsyncFn() -> Result<T, ApiError>,
     ) -> Result<T, ApiError> {
@@ -165,6 +226,11 @@ impl Client {
         }
     }
 
+    /// Whether a stream that failed so is worth opening again.
+    pub fn may_resume(&self, error: &ApiError) -> bool {
+        error.is("shutting_down") || self.may_pass(error)
+    }
+
     fn may_pass(&self, error: &ApiError) -> bool {
         match error {
             ApiError::Unreachable { .. } => self.reached.load(Ordering::Relaxed),
@@ -174,7 +240,7 @@ impl Client {
     }
 }
 
-async fn decode<T: DeserializeOwned>(answer: Response) -> Result<T, ApiError> {
+pub async fn decode<T: DeserializeOwned>(answer: Response) -> Result<T, ApiError> {
     let status = answer.status().as_u16();
     let body = answer.bytes().await.map_err(ApiError::cut)?;
     serde_json::from_slice(&body).map_err(|_| ApiError::Foreign(status))

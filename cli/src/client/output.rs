@@ -1,116 +1,107 @@
-//! Starts a process and reads its output across lost connections.
+//! Reads a process's output across lost connections, and can start the process too.
 //! The process starts once, and each byte is handed on once, in order, or reported in a gap.
 
-use std::time::Duration;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use blastwall_protocol::rest::{Chunk, Exec, OutputEvent, StreamName};
-use bytes::BytesMut;
-use reqwest::header::ACCEPT;
-use reqwest::{Method, Response};
-use tokio::time::timeout;
+use reqwest::Method;
 
-use super::{ApiError, Backoff, Client, encode, random_token};
-
-/// Four missed keepalives.
-const SILENCE_LIMIT: Duration = Duration::from_secs(60);
-const MAX_LINE: usize = 16 << 20;
+use super::{ApiError, Backoff, Client, Lines, process_route, random_token};
 
 pub struct Output<'a> {
     client: &'a Client,
     sandbox: &'a str,
-    exec: &'a Exec,
-    idempotency_key: String,
-    process: Option<String>,
+    source: Source<'a>,
+    follow: bool,
     /// Of the next byte of stdout and of stderr.
     offsets: [u64; 2],
-    answer: Option<Response>,
-    buffer: BytesMut,
+    lines: Option<Lines>,
     /// An event that waits behind the gap before it.
     held: Option<OutputEvent>,
+    exited: bool,
+}
+
+enum Source<'a> {
+    Unstarted { exec: &'a Exec, idempotency_key: String },
+    Process(String),
 }
 
 impl<'a> Output<'a> {
-    pub fn new(client: &'a Client, sandbox: &'a str, exec: &'a Exec) -> Result<Self> {
-        Ok(Self {
-            client,
-            sandbox,
-            exec,
-            idempotency_key: random_token()?,
-            process: None,
-            offsets: [0; 2],
-            answer: None,
-            buffer: BytesMut::new(),
-            held: None,
-        })
+    /// The first call of `next` starts the process.
+    pub fn start(client: &'a Client, sandbox: &'a str, exec: &'a Exec) -> Result<Self> {
+        let source = Source::Unstarted { exec, idempotency_key: random_token()? };
+        Ok(Self { source, ..Self::read(client, sandbox, "", [0; 2], true) })
     }
 
-    /// The next event that is news. The first call starts the process, and `Exit` is the last.
-    pub async fn next(&mut self) -> Result<OutputEvent> {
+    /// Without `follow`, it stops at what has been written so far.
+    pub fn read(
+        client: &'a Client,
+        sandbox: &'a str,
+        process: &str,
+        offsets: [u64; 2],
+        follow: bool,
+    ) -> Self {
+        let source = Source::Process(process.to_owned());
+        Self { client, sandbox, source, follow, offsets, lines: None, held: None, exited: false }
+    }
+
+    /// The next event that is news. When following, `Exit` is always the last.
+    pub async fn next(&mut self) -> Result<Option<OutputEvent>> {
         let mut backoff = Backoff::default();
-        loop {
-            if let Some(event) = self.held.take() {
-                return Ok(event);
-            }
-            if let Some(end) = self.buffer.iter().position(|&byte| byte == b'\n') {
-                let line = self.buffer.split_to(end + 1);
-                if line.trim_ascii().is_empty() {
-                    continue;
+        while self.held.is_none() && !self.exited {
+            match self.receive().await {
+                Ok(Some(event)) => {
+                    self.exited = matches!(event, OutputEvent::Exit(_));
+                    if let Some(event) = self.admit(event) {
+                        return Ok(Some(event));
+                    }
                 }
-                let event =
-                    serde_json::from_slice(&line).context("cannot read the output stream")?;
-                match self.admit(event) {
-                    Some(event) => return Ok(event),
-                    None => continue,
+                Ok(None) => break,
+                Err(error) => {
+                    let started = matches!(self.source, Source::Process(_));
+                    if !(started && error.status() == Some(503) || self.client.may_pass(&error)) {
+                        return Err(error.into());
+                    }
+                    backoff.wait(error).await?;
                 }
-            }
-            ensure!(self.buffer.len() < MAX_LINE, "a line of the output stream is too long");
-            if let Err(error) = self.receive().await {
-                self.answer = None;
-                self.buffer.clear();
-                let restarting = self.process.is_some() && error.status() == Some(503);
-                if !(restarting || self.client.may_pass(&error)) {
-                    return Err(error.into());
-                }
-                backoff.wait(error).await?;
             }
         }
+        Ok(self.held.take())
     }
 
-    async fn receive(&mut self) -> Result<(), ApiError> {
-        let silent = |_| ApiError::Cut("it stopped answering".to_owned());
-        let mut answer = match self.answer.take() {
-            Some(answer) => answer,
-            None => timeout(SILENCE_LIMIT, self.connect()).await.map_err(silent)??,
+    async fn receive(&mut self) -> Result<Option<OutputEvent>, ApiError> {
+        let mut lines = match self.lines.take() {
+            Some(lines) => lines,
+            None => self.connect().await?,
         };
-        let chunk = timeout(SILENCE_LIMIT, answer.chunk()).await.map_err(silent)?;
-        let ended = || ApiError::Cut("the output stopped before the exit".to_owned());
-        self.buffer.extend_from_slice(&chunk.map_err(ApiError::cut)?.ok_or_else(ended)?);
-        self.answer = Some(answer);
-        Ok(())
+        let event = lines.next().await?;
+        if event.is_none() && self.follow {
+            return Err(ApiError::Cut("the output stopped before the exit".to_owned()));
+        }
+        self.lines = Some(lines);
+        Ok(event)
     }
 
-    async fn connect(&self) -> Result<Response, ApiError> {
-        let (sandbox, [stdout, stderr]) = (self.sandbox, self.offsets);
-        let request = match &self.process {
-            Some(process) => {
-                let route = format!("sandboxes/{sandbox}/processes/{}/output", encode(process));
-                let request = self.client.request(Method::GET, &route);
-                request.query(&[("stdout_offset", stdout), ("stderr_offset", stderr)])
-            }
-            None => {
-                let request =
-                    self.client.request(Method::POST, &format!("sandboxes/{sandbox}/exec"));
-                request.header("Idempotency-Key", &self.idempotency_key).json(self.exec)
-            }
+    async fn connect(&self) -> Result<Lines, ApiError> {
+        let (client, sandbox, [stdout, stderr]) = (self.client, self.sandbox, self.offsets);
+        let request = match &self.source {
+            Source::Process(process) => client
+                .request(Method::GET, &process_route(sandbox, process, "output"))
+                .query(&[("stdout_offset", stdout), ("stderr_offset", stderr)])
+                .query(&[("follow", self.follow)]),
+            Source::Unstarted { exec, idempotency_key } => client
+                .request(Method::POST, &format!("sandboxes/{sandbox}/exec"))
+                .header("Idempotency-Key", idempotency_key)
+                .json(exec),
         };
-        self.client.send(request.header(ACCEPT, "application/x-ndjson")).await
+        Lines::open(client, request).await
     }
 
     fn admit(&mut self, event: OutputEvent) -> Option<OutputEvent> {
         match event {
             OutputEvent::Start { ref process_id } => {
-                self.process.replace(process_id.clone()).is_none().then_some(event)
+                let before =
+                    std::mem::replace(&mut self.source, Source::Process(process_id.clone()));
+                matches!(before, Source::Unstarted { .. }).then_some(event)
             }
             OutputEvent::Stdout(chunk) => self.trim(StreamName::Stdout, chunk, OutputEvent::Stdout),
             OutputEvent::Stderr(chunk) => self.trim(StreamName::Stderr, chunk, OutputEvent::Stderr),
@@ -184,16 +175,16 @@ mod tests {
         let url = format!("http://{}", listener.local_addr().unwrap());
         let server = tokio::spawn(serve(listener, bodies));
         let (client, exec) = (Client::new(&url, "key").unwrap(), Exec::default());
-        let mut output = Output::new(&client, "s1", &exec).unwrap();
+        let mut output = Output::start(&client, "s1", &exec).unwrap();
 
         let gap = OutputEvent::Gap { stream: StreamName::Stdout, from: 5, to: 9 };
         for expected in [start(), out(0, "abc"), err(0, "E"), out(3, "de"), gap, out(9, "z")] {
-            assert_eq!(output.next().await.unwrap(), expected);
+            assert_eq!(output.next().await.unwrap(), Some(expected));
         }
         let requests = server.await.unwrap();
-        assert!(requests[0].contains(&format!("idempotency-key: {}", output.idempotency_key)));
+        assert!(requests[0].contains("idempotency-key: "));
         assert_eq!(requests[0], requests[1]);
-        let resume = "GET /v1/sandboxes/s1/processes/p1/output?stdout_offset=3&stderr_offset=1 ";
+        let resume = "GET /v1/sandboxes/s1/processes/p1/output?stdout_offset=3&stderr_offset=1&";
         assert!(requests[2].starts_with(resume), "{}", requests[2]);
     }
 }

@@ -3,38 +3,32 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use blastwall_protocol::rest::{CreateSandbox, Page, Sandbox, UpdateSandbox};
+use anyhow::Result;
+use blastwall_protocol::rest::{CreateSandbox, Sandbox, UpdateSandbox};
 use reqwest::Method;
 
-use super::{ANSWER_LIMIT, ApiError, Client, decode, encode, random_token};
+use super::{ANSWER_LIMIT, ApiError, Client, encode};
 use crate::failure::hinted;
 use crate::options::Pair;
 
-/// The first sandbox of a new shape waits for its snapshot to be built.
-const CREATE_LIMIT: Duration = Duration::from_secs(1800);
-const ID_LENGTH: usize = 32;
-const PAGE_SIZE: usize = 100;
+const EXTEND_LIMIT: Duration = Duration::from_secs(15);
+pub(super) const ID_LENGTH: usize = 32;
+pub(super) const PAGE_SIZE: usize = 100;
 /// How much history a short id is looked for in.
-const SEARCH_DEPTH: usize = 1000;
+pub(super) const SEARCH_DEPTH: usize = 1000;
 
 impl Client {
     pub const LIVE_STATES: [&str; 5] = ["starting", "running", "pausing", "paused", "resuming"];
 
     pub async fn create(&self, sandbox: &CreateSandbox) -> Result<Sandbox> {
-        let key = random_token()?;
-        let attempt = async || {
-            let request = self.request(Method::POST, "sandboxes").header("Idempotency-Key", &key);
-            decode(self.send(request.json(sandbox).timeout(CREATE_LIMIT)).await?).await
-        };
-        Ok(self.retrying(attempt).await?)
+        self.post("sandboxes", sandbox).await
     }
 
     /// One attempt to move the deadline.
     pub async fn extend(&self, id: &str, ttl: Duration) -> Result<(), ApiError> {
         let update = UpdateSandbox { ttl_seconds: Some(Some(ttl.as_secs())), labels: None };
         let request = self.request(Method::PATCH, &format!("sandboxes/{id}")).json(&update);
-        self.send(request.timeout(ttl / 4)).await.map(drop)
+        self.send(request.timeout(EXTEND_LIMIT)).await.map(drop)
     }
 
     pub async fn destroy(&self, id: &str) -> Result<(), ApiError> {
@@ -69,17 +63,7 @@ impl Client {
         let labelled = |sandbox: &Sandbox| {
             labels.iter().all(|(key, value)| sandbox.labels.get(key) == Some(value))
         };
-        let (mut found, mut route) = (Vec::new(), first.clone());
-        loop {
-            let page: Page<Sandbox> = self.get(&route).await?;
-            found.extend(page.items.into_iter().filter(labelled));
-            let Some(cursor) = page.next_cursor.filter(|_| found.len() < limit) else {
-                return Ok(found);
-            };
-            let next = format!("{first}&cursor={}", encode(cursor));
-            ensure!(next != route, "the daemon sent the same page twice");
-            route = next;
-        }
+        self.collect(&first, limit, labelled).await
     }
 
     /// The whole id for an id, or for a unique start or end of one. Live sandboxes come first.

@@ -109,7 +109,7 @@ async fn download(files: &Files<'_>, source: &Path, destination: &Path) -> Resul
 }
 
 /// The sandbox, if the argument names one, and the path.
-fn split(argument: &OsStr) -> (Option<&str>, &Path) {
+pub(super) fn split(argument: &OsStr) -> (Option<&str>, &Path) {
     let bytes = argument.as_bytes();
     if let Some(colon) = bytes.iter().position(|&byte| byte == b':')
         && let Ok(id) = str::from_utf8(&bytes[..colon])

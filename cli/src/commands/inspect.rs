@@ -2,10 +2,9 @@
 
 use anyhow::{Context, Result};
 use blastwall_protocol::rest::Sandbox;
-use chrono::SecondsFormat;
 
 use crate::connection::Connection;
-use crate::console::{self, wire_name};
+use crate::console::{self, time, wire_name};
 use crate::options::show_labels;
 
 #[derive(clap::Args)]
@@ -27,20 +26,19 @@ pub async fn main(args: Args) -> Result<u8> {
         console::print_json(&answer)?;
     } else {
         let sandbox = serde_json::from_value(answer).context("cannot read the daemon's answer")?;
-        console::print_table(&rows(sandbox))?;
+        print(sandbox)?;
     }
     Ok(0)
 }
 
-fn rows(sandbox: Sandbox) -> Vec<[String; 2]> {
-    let time = |at: chrono::DateTime<chrono::Utc>| at.to_rfc3339_opts(SecondsFormat::Secs, true);
+fn print(sandbox: Sandbox) -> Result<()> {
     let ended = sandbox.ended.map(|ended| {
         let (reason, cause) = (wire_name(ended.reason), wire_name(ended.cause));
         let detail = ended.detail.map(|detail| format!(": {detail}")).unwrap_or_default();
         format!("{}, {reason}, caused by the {cause}{detail}", time(ended.at))
     });
     let egress = sandbox.policy.egress;
-    let fields = [
+    console::print_fields([
         ("Id", sandbox.id),
         ("State", wire_name(sandbox.state)),
         ("Template", sandbox.template),
@@ -53,11 +51,14 @@ fn rows(sandbox: Sandbox) -> Vec<[String; 2]> {
         ("Disk", format!("{} MiB", sandbox.disk_mib)),
         ("Created", time(sandbox.created_at)),
         ("Expires", sandbox.expires_at.filter(|_| ended.is_none()).map(time).unwrap_or_default()),
+        ("On expiry", wire_name(sandbox.on_expiry)),
+        (
+            "Idle pause",
+            sandbox.idle_pause_seconds.map(|idle| format!("{idle}s")).unwrap_or_default(),
+        ),
         ("Ended", ended.unwrap_or_default()),
         ("Labels", show_labels(&sandbox.labels)),
         ("Allow", if egress.allow.is_empty() { "nothing".into() } else { egress.allow.join(", ") }),
         ("Deny", egress.deny.join(", ")),
-    ];
-    let known = fields.into_iter().filter(|(_, value)| !value.is_empty());
-    known.map(|(name, value)| [format!("{name}:"), value]).collect()
+    ])
 }

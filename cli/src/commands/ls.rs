@@ -4,11 +4,11 @@ use std::num::NonZeroUsize;
 
 use anyhow::Result;
 use blastwall_protocol::rest::Sandbox;
-use chrono::{TimeDelta, Utc};
+use chrono::Utc;
 
 use crate::client::Client;
 use crate::connection::Connection;
-use crate::console::{self, wire_name};
+use crate::console::{self, roughly, wire_name};
 use crate::options::{self, Pair};
 
 #[derive(clap::Args)]
@@ -71,13 +71,4 @@ fn row(sandbox: &Sandbox) -> [String; 8] {
         expires.map_or("-".to_owned(), |at| format!("in {}", roughly(at - now))),
         options::show_labels(&sandbox.labels),
     ]
-}
-
-fn roughly(span: TimeDelta) -> String {
-    match span.num_seconds().max(0) {
-        seconds @ ..120 => format!("{seconds}s"),
-        _ if span.num_hours() < 2 => format!("{}m", span.num_minutes()),
-        _ if span.num_days() < 2 => format!("{}h", span.num_hours()),
-        _ => format!("{}d", span.num_days()),
-    }
 }

@@ -1,6 +1,7 @@
-//! `blastwall run`. Every way out destroys the sandbox, and if this process is killed, the
-//! sandbox's short deadline does.
+//! `blastwall run`. Every way out but detaching destroys the sandbox. If this process is killed,
+//! the sandbox's deadline does: it stays a minute ahead of now, or of the command's `--timeout`.
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
@@ -8,20 +9,23 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use blastwall_protocol::rest::{CreateSandbox, Isolation, Sandbox};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
+use super::lifecycle::mention_boot;
 use crate::client::{ApiError, Client};
 use crate::connection::{Connection, Target};
 use crate::console::note;
 use crate::failure::hinted;
 use crate::options::{CommandOptions, SandboxOptions, Vmm};
 use crate::private_daemon::{self, PrivateDaemon, PrivateOptions};
-use crate::process::{self, Owner};
+use crate::process::{self, Outcome, Owner};
 use crate::signals::{Signals, exit_code};
 use crate::transfer::Files;
 
 const LEASE: Duration = Duration::from_secs(60);
 const RENEWAL: Duration = Duration::from_secs(15);
+/// What a sandbox gets when its terminal is detached from.
+const DETACHED: Duration = Duration::from_secs(15 * 60);
 const CLEANUP_LIMIT: Duration = Duration::from_secs(30);
 /// Relative to the user's home.
 const PROJECT: &str = "project";
@@ -32,6 +36,7 @@ Examples:
   blastwall run -- python3 -c 'print(6 * 7)'
   blastwall run --dir . --allow '*.example.com' --timeout 10m -c 'make && make test'
   blastwall run -- sort < names.txt
+  blastwall run -it -- bash
 
 Exits with the command's own code, or 124 on timeout, 125 when Blastwall failed, 126 when the
 command cannot be run, 127 when it is not found, and 128+N on signal N.";
@@ -64,7 +69,8 @@ pub async fn main(args: Args) -> Result<u8> {
 async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemon>) -> Result<u8> {
     let mut exec = args.command.request()?;
     let mut request = args.sandbox.request()?;
-    request.ttl_seconds = Some(Some(LEASE.as_secs()));
+    let lease = Lease { timeout: args.command.timeout, started: Cell::new(None) };
+    request.ttl_seconds = Some(Some(lease.length().as_secs()));
     if let Some(dir) = &args.dir {
         std::fs::read_dir(dir).with_context(|| format!("cannot read --dir {}", dir.display()))?;
         let cwd = exec.cwd.map(|cwd| Path::new(PROJECT).join(cwd).display().to_string());
@@ -97,6 +103,7 @@ async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemo
         }
     };
 
+    mention_boot(&sandbox);
     let work = async {
         if daemon.is_none() {
             check_foreign_daemon(&args.private, &client, sandbox.isolation)?;
@@ -108,18 +115,47 @@ async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemo
                 Ok(uploaded) => {
                     uploaded.with_context(|| format!("cannot upload {}", dir.display()))?
                 }
-                Err(signal) => return Ok(exit_code(signal)),
+                Err(signal) => return Ok(Outcome::Ended(exit_code(signal))),
             }
         }
+        lease.started.set(Some(Instant::now()));
         let owner = Owner::Run { private_daemon: daemon.is_some() };
-        process::run(&client, &sandbox.id, exec, &args.command, owner, signals).await
+        process::run(&client, &sandbox.id, exec, args.command.streams(), owner, signals).await
     };
     let result = tokio::select! {
         result = work => result,
-        never = keep_alive(&client, &sandbox.id) => match never {},
+        never = keep_alive(&client, &sandbox.id, &lease) => match never {},
     };
-    destroy(&client, &sandbox.id).await;
-    result
+    match result {
+        Ok(Outcome::Detached) => leave(&client, &sandbox.id, &lease).await?,
+        _ => destroy(&client, &sandbox.id).await,
+    }
+    result.map(Outcome::code)
+}
+
+struct Lease {
+    timeout: Option<Duration>,
+    started: Cell<Option<Instant>>,
+}
+
+impl Lease {
+    /// From now.
+    fn length(&self) -> Duration {
+        let used = self.started.get().map(|started| started.elapsed()).unwrap_or_default();
+        self.timeout.unwrap_or_default().saturating_sub(used).saturating_add(LEASE)
+    }
+}
+
+async fn leave(client: &Client, id: &str, lease: &Lease) -> Result<()> {
+    let ttl = Duration::from_secs(lease.length().max(DETACHED).as_secs());
+    let extended = client.retrying(async || client.extend(id, ttl).await).await;
+    extended.context("cannot put off the sandbox's deadline")?;
+    let ttl = humantime::format_duration(ttl);
+    note(
+        "hint",
+        format!("the sandbox expires in {ttl}; `blastwall update {id} --ttl` changes that"),
+    );
+    Ok(())
 }
 
 /// Hanging up would not cancel a create, so after a signal its answer is awaited and destroyed.
@@ -135,7 +171,7 @@ async fn create(
         match signals.race(timeout(CLEANUP_LIMIT, creating)).await {
             Ok(Ok(Ok(sandbox))) => destroy(client, &sandbox.id).await,
             Ok(Ok(Err(_))) => {}
-            _ => note("warning", "the sandbox will expire a minute after it has started"),
+            _ => note("warning", "the sandbox is left to expire"),
         }
     }
     interrupted
@@ -146,12 +182,12 @@ async fn has_left(client: &Client, error: &anyhow::Error) -> bool {
     matches!(status, None | Some(503)) && !client.probe("readyz").await
 }
 
-async fn keep_alive(client: &Client, id: &str) -> Infallible {
+async fn keep_alive(client: &Client, id: &str, lease: &Lease) -> Infallible {
     let mut pause = RENEWAL;
     loop {
         sleep(pause).await;
         // A lasting failure shows in the command's output stream, which reports it.
-        let renewed = client.extend(id, LEASE).await.is_ok();
+        let renewed = client.extend(id, lease.length()).await.is_ok();
         pause = if renewed { RENEWAL } else { RENEWAL / 5 };
     }
 }
@@ -162,7 +198,7 @@ async fn destroy(client: &Client, id: &str) {
         Ok(Err(error)) => error.to_string(),
         Err(_) => "the daemon did not answer".to_owned(),
     };
-    note("warning", format!("cannot destroy sandbox {id}, which expires within a minute: {cause}"));
+    note("warning", format!("cannot destroy sandbox {id}, which is left to expire: {cause}"));
 }
 
 /// Flags for a private daemon cannot change one that was already there.

@@ -2,24 +2,29 @@
 
 mod blocked;
 mod ending;
-mod input;
+pub mod input;
+mod session;
 mod sink;
+mod terminal;
 
+pub use session::join;
+pub use sink::Sink;
+pub use terminal::DetachKey;
+
+use std::io::IsTerminal;
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use blastwall_protocol::rest::{Exec, Exit, OutputEvent, SendSignal, Signal};
 use futures::stream::{FuturesUnordered, StreamExt};
 use reqwest::Method;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::client::{Client, Output, encode};
+use crate::client::{Client, Output, process_route};
 use crate::console;
-use crate::options::CommandOptions;
 use crate::signals::{self, Signals};
-use sink::Sink;
 
 pub const PLATFORM_FAILED: u8 = 125;
 /// What a command gets to clean up in, after a signal.
@@ -36,6 +41,30 @@ pub enum Owner {
     Run { private_daemon: bool },
 }
 
+/// How this client's own input and output are joined to the command's.
+#[derive(Clone, Copy)]
+pub struct Streams {
+    pub interactive: bool,
+    pub json: bool,
+    pub detach_key: DetachKey,
+}
+
+pub enum Outcome {
+    /// With the exit code for this client.
+    Ended(u8),
+    /// The user left a terminal, and wants its process kept.
+    Detached,
+}
+
+impl Outcome {
+    pub fn code(self) -> u8 {
+        match self {
+            Self::Ended(code) => code,
+            Self::Detached => 0,
+        }
+    }
+}
+
 struct Process<'a> {
     client: &'a Client,
     sandbox: &'a str,
@@ -43,19 +72,53 @@ struct Process<'a> {
     id: watch::Sender<Option<String>>,
 }
 
-/// Returns the exit code for this client.
+/// Asks for a terminal like this one.
+pub fn give_terminal(exec: &mut Exec) {
+    exec.pty = Some(terminal::size());
+    for name in ["TERM", "COLORTERM"] {
+        if let Some(value) = std::env::var(name).ok().filter(|value| !value.is_empty()) {
+            exec.env.entry(name.to_owned()).or_insert(value);
+        }
+    }
+}
+
 pub async fn run(
     client: &Client,
     sandbox: &str,
+    exec: Exec,
+    streams: Streams,
+    owner: Owner,
+    signals: &mut Signals,
+) -> Result<Outcome> {
+    if exec.pty.is_none() || streams.json || !std::io::stdin().is_terminal() {
+        return pipe(client, sandbox, exec, streams, owner, signals).await.map(Outcome::Ended);
+    }
+    let process = match signals.race(client.spawn(sandbox, &exec)).await {
+        Ok(process) => process?,
+        Err(signal) => return Ok(Outcome::Ended(signals::exit_code(signal))),
+    };
+    join(client, (sandbox, &process), Some(&exec), streams.detach_key, owner, signals).await
+}
+
+/// Says what the user should know of an ending, and returns the exit code for this client.
+pub fn conclude(exit: &Exit, exec: &Exec, owner: Owner) -> u8 {
+    ending::explain(exit, exec, owner);
+    blocked::explain(&exit.blocked, owner).iter().for_each(console::say);
+    ending::exit_code(exit)
+}
+
+async fn pipe(
+    client: &Client,
+    sandbox: &str,
     mut exec: Exec,
-    options: &CommandOptions,
+    streams: Streams,
     owner: Owner,
     signals: &mut Signals,
 ) -> Result<u8> {
-    exec.open_stdin = input::is_wanted(options.interactive);
+    exec.open_stdin = input::is_wanted(streams.interactive);
     let process = Process { client, sandbox, id: watch::Sender::new(None) };
     let closed = Notify::new();
-    let mut output = pin!(process.show(&exec, Sink::new(options.json), &closed));
+    let mut output = pin!(process.show(&exec, Sink::new(streams.json), &closed));
     let mut input = pin!(async {
         if exec.open_stdin
             && let Err(error) = input::forward(&process).await
@@ -100,11 +163,7 @@ pub async fn run(
         }
     };
     let code = match &exit {
-        Some(exit) => {
-            ending::explain(exit, &exec, owner);
-            blocked::explain(&exit.blocked, owner).iter().for_each(console::say);
-            ending::exit_code(exit)
-        }
+        Some(exit) => conclude(exit, &exec, owner),
         None => {
             process.abandon(owner).await;
             PLATFORM_FAILED
@@ -115,9 +174,9 @@ pub async fn run(
 
 impl Process<'_> {
     async fn show(&self, exec: &Exec, mut sink: Sink, closed: &Notify) -> Result<Exit> {
-        let mut output = Output::new(self.client, self.sandbox, exec)?;
+        let mut output = Output::start(self.client, self.sandbox, exec)?;
         loop {
-            match output.next().await? {
+            match output.next().await?.context("the output stopped before the exit")? {
                 OutputEvent::Start { process_id } => drop(self.id.send_replace(Some(process_id))),
                 OutputEvent::Exit(exit) => {
                     sink.finish(self.id.borrow().clone().unwrap_or_default(), &exit)?;
@@ -139,7 +198,7 @@ impl Process<'_> {
     async fn route(&self, action: &str) -> String {
         let mut id = self.id.subscribe();
         let id = id.wait_for(Option::is_some).await.ok().and_then(|id| id.clone());
-        format!("sandboxes/{}/processes/{}/{action}", self.sandbox, encode(id.unwrap_or_default()))
+        process_route(self.sandbox, &id.unwrap_or_default(), action)
     }
 
     async fn signal(&self, number: i32) {

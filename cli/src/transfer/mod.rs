@@ -26,17 +26,22 @@ pub struct Files<'a> {
 }
 
 impl Files<'_> {
-    fn route(&self, resource: &str, path: &Path) -> String {
+    pub fn route(&self, resource: &str, path: &Path) -> String {
         let user = self.user.map(|user| format!("&user={}", encode(user))).unwrap_or_default();
         let path = encode(path.as_os_str().as_bytes());
         format!("sandboxes/{}/{resource}?path={path}{user}", self.sandbox)
+    }
+
+    /// Does not follow a symbolic link.
+    pub async fn entry(&self, path: &Path) -> Result<FileInfo, ApiError> {
+        self.client.get(&self.route("files/stat", path)).await
     }
 
     /// Follows symbolic links, and also returns the path that they lead to.
     pub async fn stat(&self, path: &Path) -> Result<(PathBuf, FileInfo), ApiError> {
         let (mut path, mut links) = (path.to_owned(), 0);
         loop {
-            let info: FileInfo = self.client.get(&self.route("files/stat", &path)).await?;
+            let info = self.entry(&path).await?;
             match &info.link_target {
                 Some(target) if info.kind == FileType::Symlink && links < MAX_LINKS => {
                     path.pop();

@@ -1,4 +1,4 @@
-//! Writes a directory as a tar stream. Links inside it are stored, never followed.
+//! Writes a file or directory as a tar stream. Links inside a directory are stored, never followed.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -14,15 +14,16 @@ use tar::{Builder, EntryType, Header};
 use super::PERMISSIONS;
 use crate::console;
 
-/// Stores the directory under `name` or, with no name, only its contents.
+/// Stores the file or directory under `name` or, with no name, only the directory's contents.
 pub fn pack(root: &Path, name: Option<&OsStr>, writer: impl Write) -> Result<()> {
     let mut packer = Packer { archive: Builder::new(writer), linked: HashMap::new() };
     let prefix = PathBuf::from(name.unwrap_or_default());
+    let metadata = root.metadata()?;
     if name.is_some() {
-        packer.add(root, &prefix, &root.metadata()?)?;
+        packer.add(root, &prefix, &metadata)?;
     }
     let unreadable = |path: &Path| format!("cannot read {}", path.display());
-    let mut pending = vec![(root.to_owned(), prefix)];
+    let mut pending = Vec::from_iter(metadata.is_dir().then(|| (root.to_owned(), prefix)));
     while let Some((directory, prefix)) = pending.pop() {
         for entry in fs::read_dir(&directory).with_context(|| unreadable(&directory))? {
             let entry = entry.with_context(|| unreadable(&directory))?;

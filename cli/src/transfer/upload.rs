@@ -3,9 +3,10 @@
 use std::ffi::OsStr;
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use blastwall_protocol::rest::FileType;
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
 use reqwest::header::CONTENT_TYPE;
@@ -24,10 +25,39 @@ impl Files<'_> {
     pub async fn upload_file(&self, source: &Path, target: &Path) -> Result<()> {
         let file = tokio::fs::File::open(source).await?;
         let metadata = file.metadata().await?;
+        let size = metadata.is_file().then_some(metadata.len());
+        // Only an archive carries a time, but it needs a size, which the kernel's own files lack.
+        let is_virtual = |path: PathBuf| path.starts_with("/proc") || path.starts_with("/sys");
+        if size.is_some()
+            && !source.canonicalize().is_ok_and(is_virtual)
+            && let Some(place) = self.replaceable(target).await?
+            && let (Some(parent), Some(name)) = (place.parent(), place.file_name())
+        {
+            return self
+                .upload_archive(source, Some(name), &Path::new(".").join(parent), size)
+                .await;
+        }
         let mode = metadata.mode() & PERMISSIONS;
         let route = format!("{}&mode={mode:04o}", self.route("files", target));
-        let size = metadata.is_file().then_some(metadata.len());
         self.put(&route, ReaderStream::with_capacity(file, CHUNK), size).await
+    }
+
+    /// Where a write to `target` lands, if an archive's entry has the same effect there. An entry
+    /// replaces what it finds, where a write follows links and respects the old owner and mode.
+    async fn replaceable(&self, target: &Path) -> Result<Option<PathBuf>> {
+        match self.stat(target).await {
+            Ok((path, old)) => {
+                let writable =
+                    u32::from_str_radix(&old.mode, 8).is_ok_and(|mode| mode & 0o200 != 0);
+                let own = self.user.is_none_or(|user| user == old.owner);
+                Ok((old.kind == FileType::File && writable && own).then_some(path))
+            }
+            // A link that leads nowhere is missing too, but has an entry.
+            Err(error) if error.status() == Some(404) => {
+                Ok(self.entry(target).await.is_err().then(|| target.to_owned()))
+            }
+            Err(error) => Err(error.into()),
+        }
     }
 
     /// Puts the directory into `target` under `name` or, with no name, puts its contents there.
@@ -36,6 +66,16 @@ impl Files<'_> {
         source: &Path,
         name: Option<&OsStr>,
         target: &Path,
+    ) -> Result<()> {
+        self.upload_archive(source, name, target, None).await
+    }
+
+    async fn upload_archive(
+        &self,
+        source: &Path,
+        name: Option<&OsStr>,
+        target: &Path,
+        size: Option<u64>,
     ) -> Result<()> {
         let (source, name) = (source.to_owned(), name.map(OsStr::to_owned));
         let (sender, mut receiver) = mpsc::channel(4);
@@ -46,7 +86,7 @@ impl Files<'_> {
             }
         });
         let archive = futures::stream::poll_fn(move |context| receiver.poll_recv(context));
-        self.put(&self.route("archive", target), archive, None).await
+        self.put(&self.route("archive", target), archive, size).await
     }
 
     async fn put(
