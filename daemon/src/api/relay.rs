@@ -10,6 +10,10 @@ use hyper_util::rt::TokioIo;
 use super::problem::{Problem, Result};
 use crate::sandbox::Tunnel;
 
+/// A reverse proxy in front of the daemon may obey these, and serve another route or one of its
+/// own files with the client's credentials.
+const PROXY_ORDERS: [&str; 3] = ["x-accel-redirect", "x-sendfile", "x-lighttpd-send-file"];
+
 /// The request's target must be a path, and its headers fit for the guest to see.
 pub async fn relay(tunnel: Tunnel, mut request: Request) -> Result<Response> {
     let Tunnel { stream, cut, hold } = tunnel;
@@ -56,6 +60,9 @@ pub async fn relay(tunnel: Tunnel, mut request: Request) -> Result<Response> {
         _ => {}
     }
     drop_hop_headers(response.headers_mut(), switching);
+    for name in PROXY_ORDERS {
+        response.headers_mut().remove(name);
+    }
     *response.version_mut() = Version::HTTP_11;
     let framed = response.headers().contains_key(header::CONTENT_LENGTH);
     Ok(response.map(|body| {
