@@ -44,9 +44,11 @@ pub async fn require_key(
     next: Next,
 ) -> Result<Response> {
     let ticket = if request.headers().contains_key(header::AUTHORIZATION) {
+        // Beside a key, a `ticket` may be meant for a guest's server. One of ours is not.
+        take_ticket(&mut request, |ticket| api.tickets.redeem(ticket).is_some());
         None
     } else {
-        take_ticket(&mut request)
+        take_ticket(&mut request, |_| true)
     };
     let caller = match ticket {
         None => api.keys.caller(request.headers())?,
@@ -63,9 +65,10 @@ pub async fn require_key(
 }
 
 /// Removes the ticket from the query, so that neither a handler nor a guest sees it.
-fn take_ticket(request: &mut Request) -> Option<String> {
+fn take_ticket(request: &mut Request, is_ours: impl Fn(&str) -> bool) -> Option<String> {
     let pairs = request.uri().query()?.split('&');
-    let (tickets, rest): (Vec<_>, Vec<_>) = pairs.partition(|pair| pair.starts_with("ticket="));
+    let (tickets, rest): (Vec<_>, Vec<_>) =
+        pairs.partition(|pair| pair.strip_prefix("ticket=").is_some_and(&is_ours));
     let ticket = tickets.first()?.strip_prefix("ticket=")?.to_owned();
     let query = if rest.is_empty() { String::new() } else { format!("?{}", rest.join("&")) };
     *request.uri_mut() = format!("{}{query}", request.uri().path()).parse().ok()?;
