@@ -3,17 +3,16 @@
 //! The guest sees no credential of the API's. Its answers can neither run in this origin, nor set
 //! anything for it, nor redirect a client and its key to another route.
 
-use axum::extract::{Request, State};
+use axum::extract::{FromRequestParts, Request, State};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, Uri, header};
 use axum::response::Response;
 use axum::routing::any;
 use axum::{Extension, Router};
-use serde::Deserialize;
 use url::Url;
 use utoipa::OpenApi;
 
 use super::Shared;
-use super::extract::Path;
 use super::problem::{Problem, Result};
 use super::relay::relay;
 use crate::sandbox::Caller;
@@ -36,10 +35,22 @@ const FORBIDDEN: [&str; 10] = [
 #[openapi(paths(guest_port))]
 pub struct Description;
 
-#[derive(Deserialize)]
-struct Target {
-    id: String,
-    port: u16,
+/// The sandbox and the port in a route's path. The framework's extractor would also decode the
+/// rest of the path, which is the guest's business, and refuse it unless it is UTF-8.
+pub(super) struct Target {
+    pub id: String,
+    pub port: u16,
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for Target {
+    type Rejection = Problem;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self> {
+        let segment = |index| head.uri.path().split('/').nth(index).unwrap_or_default();
+        let port =
+            segment(5).parse().map_err(|_| Problem::invalid("`port` must be from 1 to 65535"))?;
+        Ok(Self { id: segment(3).into(), port })
+    }
 }
 
 pub fn routes() -> Router<Shared> {
@@ -58,7 +69,7 @@ pub fn routes() -> Router<Shared> {
 async fn guest_port(
     State(api): State<Shared>,
     Extension(caller): Extension<Caller>,
-    Path(Target { id, port }): Path<Target>,
+    Target { id, port }: Target,
     mut request: Request,
 ) -> Result<Response> {
     let tunnel = api.service.dial(&caller, &id, port).await?;

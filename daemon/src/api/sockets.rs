@@ -22,6 +22,7 @@ use utoipa_axum::routes;
 
 use super::Shared;
 use super::extract::{Path, Query};
+use super::ports::Target;
 use super::problem::{Problem, Result};
 use crate::limits;
 use crate::sandbox::process::Reader;
@@ -140,7 +141,7 @@ async fn send_output(reader: Reader, sink: &mut Sink) -> Ending {
 async fn tunnel(
     State(api): State<Shared>,
     Extension(caller): Extension<Caller>,
-    Path((id, port)): Path<(String, u16)>,
+    Target { id, port }: Target,
     upgrade: Upgrade,
 ) -> Result<Response> {
     api.service.inspect(&caller, &id).await?;
