@@ -10,7 +10,7 @@ use crate::disk::Disk;
 use crate::failure::{self, from_io};
 use crate::identity::{self, Renewable};
 use crate::process::{self, Processes};
-use crate::{dial, files, trust, usage};
+use crate::{dial, files, severed, trust, usage};
 
 pub struct Guest {
     pub disk: Disk,
@@ -98,7 +98,13 @@ fn prepare(
     renewable.reseed(entropy).map_err(|error| from_io("reseed the kernel", &error))?;
     identity
         .map_or(Ok(()), |identity| renewable.assume(&identity))
-        .map_err(|error| from_io("take the new identity", &error))
+        .map_err(|error| from_io("take the new identity", &error))?;
+    // Last, so that a process that reconnects has the new clock and entropy. A guest that has
+    // broken its own /proc is still worth resuming.
+    if let Err(error) = severed::abort_connections() {
+        crate::log(format_args!("cannot abort severed connections: {error}"));
+    }
+    Ok(())
 }
 
 fn set_clock(unix_nanos: u64) -> Result<(), Failure> {

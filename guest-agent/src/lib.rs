@@ -13,6 +13,7 @@ mod files;
 mod identity;
 mod link;
 mod process;
+mod severed;
 mod sys;
 mod trust;
 mod usage;

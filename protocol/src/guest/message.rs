@@ -16,7 +16,8 @@ pub enum Request {
     /// Sent once after a boot: adds these PEM certificates to the guest's trust stores. → `Done`
     Trust { certificates_pem: String },
     /// Sent after every boot and restore, before any user code. Sets the clock, reseeds the
-    /// kernel's generator and, for a clone, takes the new identity. → `Done`
+    /// kernel's generator, for a clone takes the new identity, and aborts TCP connections to the
+    /// outside. → `Done`
     Prepare { unix_nanos: u64, entropy: [u8; 32], identity: Option<Identity> },
     /// Corrects the clock, when `Prepare` took too long to arrive. → `Done`
     SetClock { unix_nanos: u64 },
