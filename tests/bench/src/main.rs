@@ -1,1 +1,86 @@
-fn main() {}
+//! Blastwall's benchmark. `docs/performance.md` describes the method.
+//!
+//! Every round takes one sample of each measure, so that a busy spell on the host hits all alike.
+//! No sample is dropped but those of the first round, and a failure is counted, never retried.
+
+mod bare;
+mod daemon;
+mod host;
+mod measure;
+mod report;
+mod rig;
+mod sys;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, bail, ensure};
+use clap::Parser;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::report::{Report, Series};
+use self::rig::Rig;
+
+/// Times sandboxes against the bare VMM, on daemons of its own. Needs root.
+#[derive(Parser)]
+struct Options {
+    /// The binary to measure
+    #[arg(long, value_name = "FILE")]
+    blastwall: PathBuf,
+    #[arg(long, value_parser = ["firecracker", "qemu"])]
+    vmm: String,
+    /// Also write the report, with every sample, to this file
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Samples of each measure
+    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u16).range(1..))]
+    samples: u16,
+    /// How long to wait for an idle host before each sample
+    #[arg(long, default_value_t = 2000, value_name = "MILLISECONDS")]
+    settle_ms: u32,
+    /// Where the daemons keep their state. On a tmpfs, flushes would cost nothing
+    #[arg(long, default_value = "/var/tmp", value_name = "DIR")]
+    scratch_dir: PathBuf,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> anyhow::Result<()> {
+    let options = Options::parse();
+    ensure!(rustix::process::geteuid().is_root(), "the benchmark starts daemons, so it needs root");
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let report = tokio::select! {
+        report = run(&options) => report?,
+        _ = interrupt.recv() => bail!("interrupted"),
+        _ = terminate.recv() => bail!("terminated"),
+    };
+    print!("{report}");
+    if let Some(path) = &options.json {
+        std::fs::write(path, serde_json::to_string_pretty(&report)? + "\n")
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    ensure!(report.failures() == 0, "{} samples failed", report.failures());
+    Ok(())
+}
+
+async fn run(options: &Options) -> anyhow::Result<Report> {
+    eprintln!("Starting two daemons, each of which boots a guest for its snapshot");
+    let rig = Rig::start(options).await?;
+    let measures = measure::all();
+    let mut series: Vec<_> = measures.iter().map(Series::of).collect();
+    for round in 0..=usize::from(options.samples) {
+        eprintln!("Round {round} of {}", options.samples);
+        // Each round starts one further on, so that no measure always comes first.
+        for index in (0..measures.len()).map(|step| (round + step) % measures.len()) {
+            let (measure, idle) = (&measures[index], rig.settle().await?);
+            let outcome = measure.sample(&rig).await;
+            if let Err(error) = &outcome {
+                eprintln!("{}, {}: {error:#}", measure.name, measure.workload.name);
+            }
+            // Round 0 fills the page cache and puts the long-lived sandbox to use.
+            if round > 0 || outcome.is_err() {
+                series[index].record(outcome, idle);
+            }
+        }
+    }
+    Ok(Report::new(host::Setup::describe(&options.blastwall, &rig.bare.manifest)?, series))
+}

@@ -1,0 +1,161 @@
+//! A daemon on loopback with a state directory of its own, and one kept-alive connection to it.
+//!
+//! Dropping it drains the daemon and removes its state.
+
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use blastwall_daemon::config::Config;
+use blastwall_daemon::host::layout::release_uid_range;
+use blastwall_protocol::rest::Sandbox;
+use reqwest::{Method, Response};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::Options;
+
+/// A first start may have to build the guest images.
+const START_PATIENCE: Duration = Duration::from_secs(1800);
+const PATIENCE: Duration = Duration::from_secs(180);
+const POLL: Duration = Duration::from_millis(50);
+/// The only settings that are taken from the caller's environment.
+const INHERITED: [&str; 3] = ["BLASTWALL_IMAGE_DIR", "BLASTWALL_FIRECRACKER", "BLASTWALL_JAILER"];
+
+pub struct Daemon {
+    process: Child,
+    home: TempDir,
+    http: reqwest::Client,
+    url: String,
+    key: String,
+}
+
+impl Daemon {
+    pub async fn start(options: &Options, settings: &str) -> anyhow::Result<Self> {
+        let home = TempDir::with_prefix_in("blastwall-bench.", &options.scratch_dir)?;
+        let (config, log) = (home.path().join("config.toml"), home.path().join("log"));
+        fs::write(&config, settings)?;
+        let mut command = Command::new(&options.blastwall);
+        for (name, _) in std::env::vars_os() {
+            let text = name.to_string_lossy();
+            if text.starts_with("BLASTWALL_") && !INHERITED.contains(&&*text) {
+                command.env_remove(&name);
+            }
+        }
+        command
+            .args(["serve", "--listen", "127.0.0.1:0", "--on-shutdown", "drain"])
+            .args(["--vmm", &options.vmm, "--config"])
+            .arg(config)
+            .arg("--state-dir")
+            .arg(home.path().join("state"))
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(File::create(&log)?)
+            .process_group(0);
+        let http = reqwest::Client::builder().no_proxy().timeout(PATIENCE).build()?;
+        let process = command
+            .spawn()
+            .with_context(|| format!("cannot run {}", options.blastwall.display()))?;
+        let mut this = Self { process, home, http, url: String::new(), key: String::new() };
+        let deadline = Instant::now() + START_PATIENCE;
+        while let Err(error) = this.reach().await {
+            if this.process.try_wait()?.is_some() || Instant::now() > deadline {
+                bail!("the daemon did not start ({error:#}):\n{}", fs::read_to_string(log)?);
+            }
+            tokio::time::sleep(4 * POLL).await;
+        }
+        Ok(this)
+    }
+
+    async fn reach(&mut self) -> anyhow::Result<()> {
+        self.url = fs::read_to_string(self.state_dir().join("address"))?.trim().into();
+        self.key = fs::read_to_string(self.state_dir().join("admin.key"))?.trim().into();
+        self.call(Method::GET, "/readyz", None).await.map(drop)
+    }
+
+    pub fn state_dir(&self) -> PathBuf {
+        self.home.path().join("state")
+    }
+
+    pub async fn call(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<Value>,
+    ) -> anyhow::Result<Response> {
+        let mut request = self.http.request(method, self.url.clone() + path).bearer_auth(&self.key);
+        if let Some(body) = body {
+            request = request.json(&body);
+        }
+        let response = request.send().await?;
+        let status = response.status();
+        ensure!(status.is_success(), "{path} answered {status}: {}", response.text().await?);
+        Ok(response)
+    }
+
+    /// Makes a sandbox that does not expire.
+    pub async fn create(&self) -> anyhow::Result<Sandbox> {
+        let body = json!({"ttl_seconds": null});
+        Ok(self.call(Method::POST, "/v1/sandboxes", Some(body)).await?.json().await?)
+    }
+
+    /// Fails unless the command exits with 0.
+    pub async fn exec(&self, sandbox: &str, argv: &[&str]) -> anyhow::Result<()> {
+        let (path, body) = (format!("/v1/sandboxes/{sandbox}/exec"), json!({"argv": argv}));
+        let result: Value = self.call(Method::POST, &path, Some(body)).await?.json().await?;
+        ensure!(result["exit_code"] == 0, "the command failed: {result}");
+        Ok(())
+    }
+
+    pub async fn destroy(&self, sandbox: &str) -> anyhow::Result<()> {
+        self.call(Method::DELETE, &format!("/v1/sandboxes/{sandbox}"), None).await.map(drop)
+    }
+
+    /// Waits until the daemon has these machines, its spare slots, and no others.
+    pub async fn rest(&self, pooled: usize, sandboxes: usize) -> anyhow::Result<()> {
+        let wanted = [pooled, pooled + sandboxes + Config::default().spare_slots].map(|n| n as f64);
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let metrics = self.call(Method::GET, "/metrics", None).await?.text().await?;
+            let found =
+                ["blastwall_pool_idle", "blastwall_machines"].map(|name| total(&metrics, name));
+            if found == wanted {
+                return Ok(());
+            }
+            ensure!(
+                Instant::now() < deadline,
+                "the daemon's idle and total machines stay at {found:?}, not {wanted:?}"
+            );
+            tokio::time::sleep(POLL).await;
+        }
+    }
+}
+
+/// The sum of a Prometheus metric over its labels.
+fn total(metrics: &str, name: &str) -> f64 {
+    let lines = metrics.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
+    lines.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        if let Ok(None) = self.process.try_wait() {
+            kill_process(Pid::from_child(&self.process), Signal::TERM).ok();
+        }
+        let deadline = Instant::now() + PATIENCE;
+        while matches!(self.process.try_wait(), Ok(None)) {
+            if Instant::now() > deadline {
+                // Its state is all that can lead a later daemon to its machines.
+                self.home.disable_cleanup(true);
+                let (pid, home) = (self.process.id(), self.home.path().display());
+                return eprintln!("the daemon (process {pid}) does not stop; {home} is kept");
+            }
+            std::thread::sleep(POLL);
+        }
+        release_uid_range(&self.state_dir());
+    }
+}

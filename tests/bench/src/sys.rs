@@ -1,0 +1,43 @@
+//! The network namespace of the bare VMM, which holds its TAP and nothing else.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::process::Command;
+
+use anyhow::{Context, ensure};
+use blastwall_daemon::host::find_program;
+use rustix::thread::{self, ThreadNameSpaceType, UnshareFlags};
+
+/// The name that Firecracker's snapshots hold.
+pub const TAP: &str = "tap0";
+const OWN: &str = "/proc/thread-self/ns/net";
+
+pub struct Namespace(File);
+
+impl Namespace {
+    pub fn with_tap() -> anyhow::Result<Self> {
+        let ip = find_program("ip").context("ip is not installed; it comes with iproute2")?;
+        let home = File::open(OWN)?;
+        // SAFETY: only `UnshareFlags::FILES` can invalidate another thread's descriptors.
+        unsafe { thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
+        let made = File::open(OWN);
+        let added = Command::new(ip).args(["tuntap", "add", TAP, "mode", "tap"]).status();
+        enter(&home)?;
+        ensure!(added?.success(), "cannot make a TAP device");
+        Ok(Self(made?))
+    }
+
+    /// What `work` spawns stays in the namespace.
+    pub fn within<T>(&self, work: impl FnOnce() -> T) -> io::Result<T> {
+        let home = File::open(OWN)?;
+        enter(&self.0)?;
+        let outcome = work();
+        enter(&home).map(|()| outcome)
+    }
+}
+
+fn enter(namespace: &File) -> io::Result<()> {
+    Ok(thread::move_into_thread_name_spaces(namespace.as_fd(), ThreadNameSpaceType::NETWORK)?)
+}
