@@ -22,7 +22,7 @@ use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 
 use crate::measure::Sample;
-use crate::sys::{Namespace, TAP};
+use crate::sys::{self, Namespace, TAP};
 
 const PATIENCE: Duration = Duration::from_secs(180);
 /// Finer than the runtime's timers, whose rounding would pad the floor.
@@ -89,7 +89,8 @@ impl Bare {
     fn spawn(&self, dir: &Path) -> anyhow::Result<(Child, Instant)> {
         let kind = self.manifest.platform.vmm.kind;
         let mut command = Command::new(self.build.join(kind.name()));
-        command.env_clear().current_dir(dir).kill_on_drop(true).process_group(0);
+        command.env_clear().current_dir(dir).kill_on_drop(true);
+        sys::in_own_session(&mut command);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(dir.join(LOG))?);
         match kind {
             VmmKind::Firecracker => command.args(["--api-sock", API_SOCKET, "--level", "Warning"]),

@@ -1,4 +1,4 @@
-//! The network namespace of the bare VMM, which holds its TAP and nothing else.
+//! The bare VMM's session, and its network namespace, which holds its TAP and nothing else.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -36,6 +36,13 @@ impl Namespace {
         let outcome = work();
         enter(&home).map(|()| outcome)
     }
+}
+
+/// Linux may share the CPUs out by session, and a daemon's VMMs are in one of their own. Left in
+/// the caller's, the bare VMM would lose time to whatever else runs there.
+pub fn in_own_session(command: &mut tokio::process::Command) {
+    // SAFETY: the hook makes one raw system call.
+    unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
 }
 
 fn enter(namespace: &File) -> io::Result<()> {
