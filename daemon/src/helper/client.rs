@@ -28,6 +28,15 @@ impl Helper {
         request: Request,
         with: Option<BorrowedFd<'_>>,
     ) -> anyhow::Result<[OwnedFd; N]> {
+        let fds = self.call_any(request, with).await?;
+        fds.try_into().map_err(|_| anyhow!("the helper's answer lacks a descriptor"))
+    }
+
+    pub async fn call_any(
+        &self,
+        request: Request,
+        with: Option<BorrowedFd<'_>>,
+    ) -> anyhow::Result<Vec<OwnedFd>> {
         let exchange = async {
             let (ours, theirs) = super::socket_pair()?;
             let fds: Vec<_> = [theirs.as_fd()].into_iter().chain(with).collect();
@@ -38,8 +47,7 @@ impl Helper {
         let answer = tokio::time::timeout(PATIENCE, exchange).await;
         let (answer, fds) =
             answer.unwrap_or_else(|e| Err(e.into())).context("no answer from the root helper")?;
-        answer.map_err(anyhow::Error::msg)?;
-        fds.try_into().map_err(|_| anyhow!("the daemon is out of file descriptors"))
+        answer.map(|()| fds).map_err(anyhow::Error::msg)
     }
 
     /// Resolves when the helper has exited. It never writes to this socket.

@@ -21,6 +21,18 @@ use crate::host::layout::Layout;
 use crate::id::Id;
 
 const VERSION: u32 = 1;
+/// No other name is linked in, so the API process cannot plant a program or a pid file.
+const SHARED_NAMES: [&str; 9] = [
+    "kernel",
+    "initramfs",
+    "modules",
+    "root",
+    "disk",
+    "memory",
+    "state",
+    "saved-state",
+    "saved-memory",
+];
 const SOCKET_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Kept beside the jail, out of the VMM's reach, for the next daemon's helper.
@@ -47,10 +59,16 @@ impl Jail {
         Self::with(layout, id, Record { version: VERSION, kind, uid, process: None })
     }
 
-    pub fn load(layout: &Layout, id: Id) -> anyhow::Result<Self> {
-        let path = layout.jails().join(id.to_string()).join("machine.json");
-        let record = serde_json::from_slice(&fs::read(path).context("its jail is gone")?)?;
-        Ok(Self::with(layout, id, record))
+    /// `None` if there is no record, or one that a power failure has left unreadable.
+    pub fn load(layout: &Layout, id: Id) -> anyhow::Result<Option<Self>> {
+        let json = match fs::read(layout.jails().join(id.to_string()).join("machine.json")) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+            json => json?,
+        };
+        let record: serde_json::Value = serde_json::from_slice(&json).unwrap_or_default();
+        let is_newer = record["version"].as_u64().is_some_and(|version| version > VERSION.into());
+        ensure!(!is_newer, "machine {id} was started by a newer release of Blastwall");
+        Ok(serde_json::from_value(record).ok().map(|record| Self::with(layout, id, record)))
     }
 
     fn with(layout: &Layout, id: Id, record: Record) -> Self {
@@ -95,17 +113,25 @@ impl Jail {
         Ok(fs::rename(draft, self.base.join("machine.json"))?)
     }
 
+    /// Its pidfd. An error means that it cannot be told, which is not the same as `None`.
+    pub fn running_vmm(&self) -> anyhow::Result<Option<OwnedFd>> {
+        let Some(pidfd) = self.vmm()? else { return Ok(None) };
+        Ok((!process::exits_within(pidfd.as_fd(), Duration::ZERO)?).then_some(pidfd))
+    }
+
+    fn vmm(&self) -> anyhow::Result<Option<OwnedFd>> {
+        self.process().map_or(Ok(None), |process| process.find())
+    }
+
     /// Kills the VMM, and waits until it is gone.
     pub fn end(&self) -> anyhow::Result<()> {
         self.namespace.lock().take();
-        match self.process().and_then(|process| process.open()) {
-            Ok(pidfd) => process::kill(pidfd.as_fd()),
-            Err(_) => Ok(()),
-        }
+        self.vmm()?.map_or(Ok(()), |pidfd| process::kill(pidfd.as_fd()))
     }
 
     pub fn share(&self, layout: &Layout, Share { name, source }: &Share) -> anyhow::Result<()> {
         let (data, name) = (layout.data(), name.as_str());
+        ensure!(SHARED_NAMES.contains(&name), "{name} is not a file that a jail takes");
         let (dir, path) = match source {
             Source::Blob(blob) => (data.blobs(), blob.as_str().to_owned()),
             Source::Own => (data.machines(), format!("{}/{name}", self.id)),

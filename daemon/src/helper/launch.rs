@@ -34,12 +34,13 @@ pub fn launch(
         VmmKind::Qemu => qemu(command(Path::new("./qemu"))?, jail, cgroups, build, args)?,
     };
     let process = Process::of(pid)?;
-    jail.record_process(process.clone())?;
+
     if cgroups.path(jail.id).is_some() {
         // The jailer says nothing when it applies no cgroup.
         let joined = fs::read_to_string(format!("/proc/{pid}/cgroup"))?;
         ensure!(joined.contains(&cgroups.relative(jail.id)), "the VMM is not in its cgroup");
     }
+    jail.record_process(process.clone())?;
     process.open()
 }
 

@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 use serde::de::DeserializeOwned;
@@ -30,12 +30,31 @@ pub enum Request {
     Connect { machine: Id, socket: Name },
     /// → the VMM's `maps`, `pagemap` and `mem` from `/proc`, read-only
     Memory { machine: Id },
-    /// Takes over an earlier daemon's machine. → pidfd, DNS socket, proxy listener
+    /// Succeeds if the VMM is known to have exited by itself, with status 0.
+    ExitedCleanly { machine: Id },
+    /// Takes over an earlier daemon's machine. → pidfd, DNS socket and proxy listener, or no
+    /// descriptors if its VMM is gone
     Adopt { machine: Id },
     /// Kills the VMM and removes all that `Prepare` made. Safe to repeat.
     Destroy { machine: Id },
     /// Destroys every machine that was not adopted, and deletes every VMM build but these.
     Sweep { builds: Vec<Name> },
+}
+
+impl Request {
+    /// The machine whose earlier requests this one waits for. A connection changes nothing.
+    pub fn queue(&self) -> Option<Id> {
+        match self {
+            Self::Prepare { machine, .. }
+            | Self::Equip { machine, .. }
+            | Self::Launch { machine, .. }
+            | Self::Memory { machine }
+            | Self::ExitedCleanly { machine }
+            | Self::Adopt { machine }
+            | Self::Destroy { machine } => Some(*machine),
+            Self::Connect { .. } | Self::Sweep { .. } => None,
+        }
+    }
 }
 
 /// The error is for people.
@@ -110,6 +129,9 @@ pub fn receive<M: DeserializeOwned>(socket: impl AsFd) -> io::Result<(M, Vec<Own
     }
     if received.bytes == 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    if received.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(io::Error::from_raw_os_error(libc::EMFILE));
     }
     let message = serde_json::from_slice(&bytes[..received.bytes]);
     Ok((message.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?, fds))

@@ -1,6 +1,7 @@
 //! A VMM's process, identified so that a reused pid is never taken for it.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
@@ -28,27 +29,43 @@ impl Process {
         Ok(Self { pid, start_ticks, boot_id })
     }
 
+    /// Its pidfd, or `None` if it is gone.
+    pub fn find(&self) -> anyhow::Result<Option<OwnedFd>> {
+        // The last of these is for a pid that has since gone to a thread.
+        let gone = [libc::ESRCH, libc::ENOENT, libc::EINVAL].map(Some);
+        match pidfd(self.pid).and_then(|pidfd| Ok((Self::of(self.pid)? == *self).then_some(pidfd)))
+        {
+            Err(error)
+                if gone.contains(&error.downcast_ref().and_then(io::Error::raw_os_error)) =>
+            {
+                Ok(None)
+            }
+            found => found,
+        }
+    }
+
     pub fn open(&self) -> anyhow::Result<OwnedFd> {
-        let pidfd = pidfd(self.pid).context("the VMM has exited")?;
-        self.still_exists().map(|()| pidfd)
+        self.find()?.context("the VMM has exited")
+    }
+
+    /// Only a parent can tell, so this fails for an adopted VMM.
+    pub fn exited_cleanly(&self) -> anyhow::Result<bool> {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        let status = rustix::process::waitid(WaitId::PidFd(self.open()?.as_fd()), options)?;
+        Ok(status.is_some_and(|status| status.exit_status() == Some(0)))
     }
 
     pub fn open_memory(&self) -> anyhow::Result<Vec<OwnedFd>> {
         let open = |name| File::open(format!("/proc/{}/{name}", self.pid)).map(OwnedFd::from);
         let files = ["maps", "pagemap", "mem"].into_iter().map(open).collect::<Result<_, _>>()?;
-        self.still_exists().map(|()| files)
-    }
-
-    /// Called after opening by pid, to prove that what was opened belongs to this process.
-    fn still_exists(&self) -> anyhow::Result<()> {
-        ensure!(Self::of(self.pid)? == *self, "the VMM has exited");
-        Ok(())
+        // Checked after opening by pid, to prove that what was opened belongs to this process.
+        self.open().map(|_| files)
     }
 }
 
 fn pidfd(pid: i32) -> anyhow::Result<OwnedFd> {
     let pid = Pid::from_raw(pid.max(0)).context("not a process id")?;
-    Ok(rustix::process::pidfd_open(pid, PidfdFlags::empty())?)
+    Ok(rustix::process::pidfd_open(pid, PidfdFlags::empty()).map_err(io::Error::from)?)
 }
 
 pub fn exits_within(pidfd: BorrowedFd<'_>, time: Duration) -> anyhow::Result<bool> {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, ensure};
 use parking_lot::Mutex;
@@ -42,11 +42,18 @@ pub fn run(socket: OwnedFd, layout: Layout) -> anyhow::Result<()> {
 
     let cgroups = Cgroups::new(&layout.installation.id);
     let server = &Server { layout, cgroups, machines: Mutex::default() };
+    let mut queues = HashMap::<Id, mpsc::Receiver<()>>::new();
     std::thread::scope(|scope| {
         while let Ok((request, fds)) = receive::<Request>(&socket) {
             let mut fds = fds.into_iter();
             let Some(reply) = fds.next() else { continue };
+            // One machine's requests run in order, so a teardown never overtakes what it removes.
+            queues.retain(|_, last| last.try_recv() != Err(mpsc::TryRecvError::Disconnected));
+            let (running, done) = mpsc::channel();
+            let earlier = request.queue().and_then(|machine| queues.insert(machine, done));
             let work = move || {
+                let _running = running;
+                earlier.and_then(|done| done.recv().ok());
                 let (answer, fds): (Answer, _) = match server.handle(request, fds.next()) {
                     Ok(fds) => (Ok(()), fds),
                     Err(error) => (Err(format!("{error:#}")), Vec::new()),
@@ -95,9 +102,13 @@ impl Server {
             }
             Request::Connect { machine, socket } => Ok(vec![self.jail(machine)?.connect(&socket)?]),
             Request::Memory { machine } => self.jail(machine)?.process()?.open_memory(),
+            Request::ExitedCleanly { machine } => {
+                ensure!(self.jail(machine)?.process()?.exited_cleanly()?, "it did not");
+                Ok(vec![])
+            }
             Request::Adopt { machine } => {
-                let jail = Jail::load(&self.layout, machine)?;
-                let pidfd = jail.process()?.open()?;
+                let Some(jail) = Jail::load(&self.layout, machine)? else { return Ok(vec![]) };
+                let Some(pidfd) = jail.running_vmm()? else { return Ok(vec![]) };
                 net::enter(&pidfd)?;
                 let [dns, proxy] = net::listen()?;
                 self.machines.lock().jails.insert(machine, Arc::new(jail));
@@ -129,8 +140,11 @@ impl Server {
     }
 
     fn destroy(&self, machine: Id) -> anyhow::Result<()> {
-        let known = self.jail(machine).or_else(|_| Jail::load(&self.layout, machine).map(Arc::new));
-        if let Ok(jail) = known {
+        let known = match self.jail(machine) {
+            Ok(jail) => Some(jail),
+            Err(_) => Jail::load(&self.layout, machine)?.map(Arc::new),
+        };
+        if let Some(jail) = known {
             jail.end()?;
         }
         self.cgroups.destroy(machine)?;
@@ -151,14 +165,16 @@ impl Server {
                 && self.jail(machine).is_err()
             {
                 // A helper that was killed in mid launch has recorded the user, not the process.
-                if let Ok(jail) = Jail::load(&self.layout, machine)
+                if let Ok(Some(jail)) = Jail::load(&self.layout, machine)
                     && jail.process().is_err()
                     && jail.uid() > base
                     && !adopted.contains(&jail.uid())
                 {
                     process::kill_all_of_user(jail.uid())?;
                 }
-                self.destroy(machine)?;
+                if let Err(error) = self.destroy(machine) {
+                    tracing::error!(%machine, "cannot remove a machine: {error:#}");
+                }
             }
         }
         for name in names(self.layout.vmm_builds())? {

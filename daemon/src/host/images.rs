@@ -78,12 +78,15 @@ impl Recipe {
 
     /// The cached image, built first if need be.
     pub fn ensure(&self, cache: &Path, args: &[&str]) -> anyhow::Result<Image> {
+        let usable = fs::create_dir_all(cache)
+            .map_err(Into::into)
+            .and_then(|()| super::require_trusted(cache));
+        usable.with_context(|| format!("cannot use the image directory {}", cache.display()))?;
         let dir = cache.join(self.dir_name(args));
         if let Some(image) = Image::open(dir.clone()) {
             return Ok(image);
         }
         let build = || {
-            fs::create_dir_all(cache)?;
             let lock = File::create(cache.join("build.lock"))?;
             if lock.try_lock().is_err() {
                 eprintln!("Waiting for another process that is preparing images");

@@ -72,6 +72,7 @@ impl Layout {
         let context = || format!("cannot use the state directory {}", dir.display());
         fs::create_dir_all(dir).with_context(context)?;
         let root = dir.canonicalize().with_context(context)?;
+        super::require_trusted(&root).with_context(context)?;
         let Some(daemon_lock) = lock(&root.join("daemon.lock"), Duration::ZERO)? else {
             bail!(InUse(root));
         };

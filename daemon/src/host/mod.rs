@@ -6,7 +6,10 @@ pub mod images;
 pub mod layout;
 pub mod vmm_build;
 
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::ensure;
 
 /// Finds a program on `PATH`, or in the system directories that a user's `PATH` often lacks.
 pub fn find_program(name: &str) -> Option<PathBuf> {
@@ -14,6 +17,24 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
     let system = ["/usr/sbin", "/usr/bin", "/sbin", "/bin"].map(PathBuf::from);
     let dirs = system.into_iter().chain(std::env::split_paths(&path));
     dirs.filter(|dir| dir.is_absolute()).map(|dir| dir.join(name)).find(|file| file.is_file())
+}
+
+/// Root runs programs from this directory, so nobody else may be able to put one there. The user
+/// who ran `sudo` could become root anyway, and whoever picks a place in a home trusts its owner.
+fn require_trusted(dir: &Path) -> anyhow::Result<()> {
+    let trusted = |id: u32, variable| id == 0 || std::env::var(variable) == Ok(id.to_string());
+    for (depth, path) in dir.canonicalize()?.ancestors().enumerate() {
+        let (found, shown) = (path.metadata()?, path.display());
+        ensure!(
+            depth > 0 || trusted(found.uid(), "SUDO_UID"),
+            "{shown} belongs to user {}, not to root",
+            found.uid()
+        );
+        let others = if depth > 0 || trusted(found.gid(), "SUDO_GID") { 0o002 } else { 0o022 };
+        let sticky_parent = depth > 0 && found.mode() & 0o1000 != 0;
+        ensure!(found.mode() & others == 0 || sticky_parent, "other users can write to {shown}");
+    }
+    Ok(())
 }
 
 /// Where cgroup v2 is mounted.
@@ -39,4 +60,18 @@ pub fn memory_mib() -> u32 {
 
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{Permissions, set_permissions};
+    use std::os::unix::fs::PermissionsExt;
+
+    #[test]
+    fn a_directory_that_others_can_write_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        set_permissions(dir.path(), Permissions::from_mode(0o1777)).unwrap();
+        let problem = super::require_trusted(dir.path()).unwrap_err().to_string();
+        assert!(problem.contains(dir.path().to_str().unwrap()), "{problem}");
+    }
 }

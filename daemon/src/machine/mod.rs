@@ -166,6 +166,17 @@ impl Machine {
         }
     }
 
+    /// A guest can reset itself without a word. The VMM then exits cleanly, which is no crash.
+    pub async fn assign_blame(&self, halt: Halt) -> Halt {
+        let request = helper::Request::ExitedCleanly { machine: self.id() };
+        if halt.reason != EndReason::VmmCrashed
+            || self.slot.jail.helper.call::<0>(request, None).await.is_err()
+        {
+            return halt;
+        }
+        Halt { reason: EndReason::GuestShutdown, detail: "the guest reset its machine".into() }
+    }
+
     /// Kills the VMM and removes all that the machine had. Dropping it does so in the background.
     pub async fn destroy(self) {
         self.agent.close();

@@ -98,17 +98,17 @@ impl Machines {
         Ok(slot)
     }
 
-    /// On an error the machine is left as it was found.
+    /// `None` if its VMM is gone. Dropping the slot leaves the machine alone until it is claimed.
     pub(super) async fn adopt_slot(
-        self: &Arc<Self>,
+        &self,
         machine: Id,
         build: &VmmBuild,
-    ) -> anyhow::Result<Slot> {
-        let [pidfd, dns, proxy] = self.helper.call(Request::Adopt { machine }, None).await?;
-        let mut slot = self.assemble(Claim { id: machine, machines: None }, build, [dns, proxy])?;
+    ) -> anyhow::Result<Option<Slot>> {
+        let fds = self.helper.call_any(Request::Adopt { machine }, None).await?;
+        let Ok([pidfd, dns, proxy]) = <[OwnedFd; 3]>::try_from(fds) else { return Ok(None) };
+        let slot = self.assemble(Claim { id: machine, machines: None }, build, [dns, proxy])?;
         slot.jail.watch(pidfd)?;
-        slot.claim = Claim::new(machine, self);
-        Ok(slot)
+        Ok(Some(slot))
     }
 
     fn assemble(
@@ -181,6 +181,10 @@ impl Spares {
 }
 
 impl Slot {
+    pub fn claim(&mut self, machines: &Arc<Machines>) {
+        self.claim = Claim::new(self.jail.id, machines);
+    }
+
     /// Links blobs, and files of the machine's own directory, into the jail.
     pub async fn equip(
         &self,

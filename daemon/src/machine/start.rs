@@ -86,14 +86,16 @@ impl Machines {
     }
 
     /// Takes over an earlier daemon's machine. `None` if its VMM is gone; its disk then stays.
-    pub async fn adopt(self: &Arc<Self>, id: Id, build: &VmmBuild) -> Option<Adopted> {
-        match self.adopt_slot(id, build).await {
-            Ok(slot) => Some(Adopted(slot)),
-            Err(error) => {
-                tracing::warn!(machine = %id, "cannot adopt a machine: {error:#}");
-                None
-            }
-        }
+    pub async fn adopt(
+        self: &Arc<Self>,
+        id: Id,
+        build: &VmmBuild,
+    ) -> anyhow::Result<Option<Adopted>> {
+        let slot = self
+            .adopt_slot(id, build)
+            .await
+            .with_context(|| format!("cannot adopt machine {id}"))?;
+        Ok(slot.map(|slot| Adopted(slot, self.clone())))
     }
 
     /// The disk of a machine that has not been removed.
@@ -103,12 +105,14 @@ impl Machines {
 }
 
 /// An earlier daemon's machine whose VMM is alive, and whose guest has not been heard from yet.
-pub struct Adopted(Slot);
+/// Dropping it leaves the machine running, so a start that fails harms nothing.
+pub struct Adopted(Slot, Arc<Machines>);
 
 impl Adopted {
     /// Lets the guest run, in case the earlier daemon had frozen it, and reaches its agent.
     pub async fn reconnect(self) -> anyhow::Result<Machine> {
-        let Self(slot) = self;
+        let Self(mut slot, machines) = self;
+        slot.claim(&machines);
         vmm::driver(slot.jail.build.kind).thaw(&slot.jail).await?;
         let machine = Machine::connect(slot).await?;
         machine.set_clock().await?;

@@ -215,6 +215,8 @@ impl Service {
         let (mut owner, mailbox) = self.assemble(record.clone(), revived.origin, layer)?;
         fault::step("create.claimed").map_err(anyhow::Error::from)?;
         if let Err(error) = self.store.save_sandbox(&record, &inherited).await {
+            // The write may have landed all the same.
+            self.store.forget_sandbox(id).await.ok();
             self.remove_directory(id).await.ok();
             return Err(error.into());
         }

@@ -55,7 +55,12 @@ impl Owner {
         while self.record().state != State::Ended {
             match self.next_event(&mut mailbox).await {
                 Event::Job(job) => job(&mut self).await,
-                Event::Halted(Halt { reason, detail }) => self.end_for(reason, Some(detail)).await,
+                Event::Halted(mut halt) => {
+                    if let Ok(machine) = self.machine() {
+                        halt = machine.assign_blame(halt).await;
+                    }
+                    self.end_for(halt.reason, Some(halt.detail)).await;
+                }
                 Event::Alarm(Alarm::Unresponsive) => {
                     let detail =
                         format!("no answer for {} s", self.service.config.agent_timeout_seconds);

@@ -32,7 +32,7 @@ impl Service {
             if let Some(machine) = &record.machine {
                 machines.insert(machine.id);
                 builds.insert(machine.vmm.digest.clone());
-                adopted = self.machines.adopt(machine.id, &machine.vmm).await;
+                adopted = self.machines.adopt(machine.id, &machine.vmm).await?;
             }
             let cut_short = record.state != settle(record.state, false);
             record.state = settle(record.state, false);

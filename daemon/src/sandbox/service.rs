@@ -115,9 +115,18 @@ impl Service {
         layer: Arc<Layer>,
     ) -> anyhow::Result<(Owner, mpsc::Receiver<Job>)> {
         let dir = self.dir.join(record.id.to_string());
-        let layers = Layers { ceilings: Vec::new(), sandbox: layer };
-        let egress =
-            self.egress.session(&record.tenant, layers, dir.join("names"), &origin.names)?;
+        let session = || {
+            let layers = Layers { ceilings: Vec::new(), sandbox: layer.clone() };
+            self.egress.session(&record.tenant, layers, dir.join("names"), &origin.names)
+        };
+        // The file is not synced as it grows. After a power failure the snapshot's list stands in.
+        let egress = match session() {
+            Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
+                std::fs::remove_file(dir.join("names"))?;
+                session()?
+            }
+            session => session?,
+        };
         let (mailbox, jobs) = mpsc::channel(16);
         let sandbox = Arc::new(Sandbox {
             id: record.id,
