@@ -19,6 +19,7 @@ pub struct Metrics {
     pub queued: IntGauge,
     pub creates: IntCounterVec,
     pub create_seconds: Histogram,
+    pub frozen_seconds: Histogram,
     pub endings: IntCounterVec,
     pub snapshot_builds: IntCounter,
     pub egress_blocked: IntCounterVec,
@@ -35,8 +36,10 @@ impl Metrics {
         let gauges = |name, help, labels| add(r, IntGaugeVec::new(Opts::new(name, help), labels)?);
         let counters =
             |name, help, labels| add(r, IntCounterVec::new(Opts::new(name, help), labels)?);
-        let create_seconds = HistogramOpts::new("create_seconds", "Time to create a sandbox")
-            .buckets(prometheus::exponential_buckets(0.001, 2.0, 16)?);
+        let buckets = prometheus::exponential_buckets(0.001, 2.0, 16)?;
+        let seconds = |name: &str, help: &str| {
+            add(r, Histogram::with_opts(HistogramOpts::new(name, help).buckets(buckets.clone()))?)
+        };
         Ok(Self {
             pool_idle: gauges("pool_idle", "Warm machines waiting for an owner", &["template"])?,
             sandboxes: gauges("sandboxes", "Sandboxes that have not ended", &["state"])?,
@@ -46,7 +49,11 @@ impl Metrics {
             )?,
             queued: add(r, IntGauge::new("queued", "Requests waiting for room on the host")?)?,
             creates: counters("creates_total", "Sandboxes created", &["started_from"])?,
-            create_seconds: add(r, Histogram::with_opts(create_seconds)?)?,
+            create_seconds: seconds("create_seconds", "Time to create a sandbox")?,
+            frozen_seconds: seconds(
+                "frozen_seconds",
+                "Time for which a snapshot or fork stops its source",
+            )?,
             endings: counters("endings_total", "Sandboxes ended", &["reason"])?,
             snapshot_builds: add(
                 r,

@@ -6,7 +6,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use blastwall_protocol::guest::Request;
@@ -16,6 +16,7 @@ use super::{Machine, Machines};
 use crate::config::Shape;
 use crate::fault;
 use crate::id::Id;
+use crate::metrics::METRICS;
 use crate::snapshot::{Blob, Draft, GuestImage, Manifest, Pinned, Platform, TemplateInfo, sparse};
 use crate::vmm::file;
 
@@ -54,10 +55,15 @@ impl Machines {
         let paths = drafts.each_ref().map(|draft| draft.path.clone());
         tokio::time::timeout(SYNC_PATIENCE, machine.agent.call(&Request::Sync)).await.ok();
 
+        let frozen = Instant::now();
         let mut outcome = self.save(machine, &capture, &drafts[0]).await;
         let thaw_early = capture.keep == Keep::Running || outcome.is_err();
         if thaw_early {
-            let thawed = machine.thaw().await;
+            let thawed = machine.driver().thaw(&machine.slot.jail).await;
+            METRICS.frozen_seconds.observe(frozen.elapsed().as_secs_f64());
+            if thawed.is_ok() {
+                machine.catch_up().await;
+            }
             outcome = outcome.and_then(|names| thawed.map(|()| names));
         }
         let outcome = async { self.finish(machine, &capture, drafts, outcome?).await }.await;
@@ -196,10 +202,14 @@ fn discard_changes(dir: &Path) -> std::io::Result<()> {
 impl Machine {
     pub async fn thaw(&self) -> anyhow::Result<()> {
         self.driver().thaw(&self.slot.jail).await?;
+        self.catch_up().await;
+        Ok(())
+    }
+
+    async fn catch_up(&self) {
         // A snapshot resets the guest's vsock connections without telling the host's end.
         self.agent.redial();
         // The clock stood still. A guest that does not answer is the liveness check's concern.
         tokio::time::timeout(SYNC_PATIENCE, self.set_clock()).await.ok();
-        Ok(())
     }
 }

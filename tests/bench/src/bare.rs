@@ -58,7 +58,8 @@ impl Bare {
         })
     }
 
-    /// Times a restore and one command, from the VMM's spawning to the command's exit.
+    /// Times a restore and one command, from the VMM's spawning to the command's exit. With no
+    /// command, it ends when the agent answers.
     pub async fn run(&self, argv: &[&str]) -> anyhow::Result<Sample> {
         let dir = self.furnish()?;
         let (mut vmm, began) = self.spawn(dir.path())?;
@@ -121,6 +122,9 @@ impl Bare {
         let agent =
             Client::connect(medium, move || Box::pin(connect(socket.clone())), PATIENCE).await?;
         let reached = began.elapsed();
+        if argv.is_empty() {
+            return Ok(Sample::of_steps(&[("load", loaded), ("connect", reached)]));
+        }
         let program = Program::Argv(argv.iter().map(|&word| word.into()).collect());
         let ending = machine::run(&agent, &self.manifest.template.user, program).await;
         let done = began.elapsed();

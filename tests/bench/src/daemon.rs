@@ -97,6 +97,22 @@ impl Daemon {
         Ok(response)
     }
 
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    /// A request that may take as long as a large file needs.
+    pub fn transfer(&self, method: Method, path: &str) -> reqwest::RequestBuilder {
+        self.http
+            .request(method, self.url.clone() + path)
+            .bearer_auth(&self.key)
+            .timeout(START_PATIENCE)
+    }
+
+    pub async fn metric(&self, name: &str) -> anyhow::Result<f64> {
+        Ok(total(&self.call(Method::GET, "/metrics", None).await?.text().await?, name))
+    }
+
     /// Makes a sandbox that does not expire.
     pub async fn create(&self) -> anyhow::Result<Sandbox> {
         let body = json!({"ttl_seconds": null});

@@ -34,6 +34,12 @@ struct Options {
     /// Samples of each measure
     #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u16).range(1..))]
     samples: u16,
+    /// Samples of each fork and transfer measure, if that is fewer
+    #[arg(long, default_value_t = 3)]
+    heavy_samples: u16,
+    /// The size of the file that is transferred
+    #[arg(long, default_value_t = 1024, value_name = "MIB")]
+    transfer_mib: usize,
     /// How long to wait for an idle host before each sample
     #[arg(long, default_value_t = 2000, value_name = "MILLISECONDS")]
     settle_ms: u32,
@@ -71,7 +77,11 @@ async fn run(options: &Options) -> anyhow::Result<Report> {
         eprintln!("Round {round} of {}", options.samples);
         // Each round starts one further on, so that no measure always comes first.
         for index in (0..measures.len()).map(|step| (round + step) % measures.len()) {
-            let (measure, idle) = (&measures[index], rig.settle().await?);
+            let measure = &measures[index];
+            if measure.heavy && !(1..=usize::from(options.heavy_samples)).contains(&round) {
+                continue;
+            }
+            let idle = rig.settle().await?;
             let outcome = measure.sample(&rig).await;
             if let Err(error) = &outcome {
                 eprintln!("{}, {}: {error:#}", measure.name, measure.workload.name);

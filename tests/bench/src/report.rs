@@ -83,7 +83,8 @@ impl Report {
         let row = |(series, ratio): (Series, Option<f64>)| {
             let [min, p50, p90, p99, max] =
                 [0, 50, 90, 99, 100].map(|rank| percentile(&series.samples, rank));
-            let target_met = series.target.map(|most| ratio.is_some_and(|ratio| ratio <= most));
+            let figure = if series.baseline.is_some() { ratio } else { p50 };
+            let target_met = series.target.map(|most| figure.is_some_and(|figure| figure <= most));
             Row { series, min, p50, p90, p99, max, ratio, target_met }
         };
         Self { setup, measures: all.into_iter().zip(ratios).map(row).collect() }

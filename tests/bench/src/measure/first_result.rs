@@ -18,7 +18,15 @@ pub fn measures() -> Vec<Measure> {
     for (workload, [hit, miss]) in [(TRUE, [Some(0.35), Some(1.5)]), (PYTHON, [None, None])] {
         let mut add = |name, target, take| {
             let baseline = (name != BARE).then_some(BARE);
-            measures.push(Measure { name, workload, unit: "ms", baseline, target, take });
+            measures.push(Measure {
+                name,
+                workload,
+                unit: "ms",
+                baseline,
+                target,
+                heavy: false,
+                take,
+            });
         };
         add(BARE, None, |rig, workload| Box::pin(rig.bare.run(workload.argv)));
         add("pool hit", hit, |rig, workload| {

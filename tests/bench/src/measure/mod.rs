@@ -1,6 +1,8 @@
 //! What is measured. Each module gives its measures, and `all` lists the modules.
 
 mod first_result;
+mod fork;
+mod transfer;
 
 use std::time::Duration;
 
@@ -15,8 +17,10 @@ pub struct Measure {
     pub unit: &'static str,
     /// The measure, of the same workload, by whose median this one's is divided.
     pub baseline: Option<&'static str>,
-    /// The most that this ratio should be.
+    /// The most that this ratio should be, or without a baseline, the median itself.
     pub target: Option<f64>,
+    /// Takes so long that it gets few samples, and no round to warm up in.
+    pub heavy: bool,
     /// Leaves the rig with the sandboxes that it had, also when it fails.
     take: fn(&Rig, Workload) -> LocalBoxFuture<'_, anyhow::Result<Sample>>,
 }
@@ -34,7 +38,10 @@ pub struct Sample {
 }
 
 pub fn all() -> Vec<Measure> {
-    [first_result::measures()].into_iter().flatten().collect()
+    [first_result::measures(), fork::measures(), transfer::measures()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 impl Measure {
