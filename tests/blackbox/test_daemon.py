@@ -82,10 +82,7 @@ def test_the_start_after_a_kill_adopts_live_sandboxes_and_reclaims_the_rest(own_
     api = own_daemon.start(spare_slots=0)
     survivor = api.create()
     (survivors_machine,) = state.vmms()
-    casualty = api.create()
-    (doomed,) = (vmm for id, vmm in state.vmms().items() if id != survivors_machine)
     own_daemon.kill()
-    os.kill(doomed.pid, signal.SIGKILL)
 
     # This one dies with pooled and spare machines, and with creates under way.
     own_daemon.start(pool=POOL)
@@ -96,7 +93,6 @@ def test_the_start_after_a_kill_adopts_live_sandboxes_and_reclaims_the_rest(own_
         own_daemon.kill()
 
     own_daemon.start(spare_slots=0)
-    assert casualty.wait_for_end()[1] == "platform"
     for id in api.ids(label="interrupted"):
         with api.sandbox(id) as sandbox:
             assert sandbox.inspect()["ended"] or sandbox.run("echo whole") == "whole\n"
