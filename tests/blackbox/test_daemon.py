@@ -1,7 +1,5 @@
 """Starting, configuring, stopping and killing the daemon."""
 
-import os
-import signal
 import socket
 
 import pytest
