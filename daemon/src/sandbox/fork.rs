@@ -76,9 +76,8 @@ impl Service {
                 };
                 this.register(newborn, &source.processes).await
             };
-            let mut children: Vec<_> = reserved.ids.iter().zip(children).zip(made).collect();
             let mut work = Vec::new();
-            for child in children.drain(..) {
+            for child in reserved.ids.iter().zip(children).zip(made) {
                 work.push(make(child));
             }
             Ok(join_all(work).await)
