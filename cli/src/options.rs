@@ -117,7 +117,7 @@ pub struct CommandOptions {
     #[arg(long)]
     pub json: bool,
     /// The program and its arguments, which no shell interprets
-    #[arg(trailing_var_arg = true, help_heading = "Arguments")]
+    #[arg(trailing_var_arg = true, help_heading = None)]
     command: Vec<String>,
 }
 

@@ -42,7 +42,7 @@ enum Verb {
         #[command(flatten)]
         place: Place,
         /// The new name, or a directory to move into; its ID: may be left out
-        #[arg(value_name = "DEST", help_heading = "Arguments")]
+        #[arg(value_name = "DEST", help_heading = None)]
         destination: OsString,
     },
     /// Remove a file, a link or an empty directory

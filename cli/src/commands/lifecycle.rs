@@ -34,7 +34,7 @@ pub struct Rollback {
     #[command(flatten)]
     target: Target,
     /// The snapshot's name or id
-    #[arg(help_heading = "Arguments")]
+    #[arg(help_heading = None)]
     snapshot: String,
 }
 
