@@ -277,6 +277,20 @@ def test_the_end_of_a_sandbox_cuts_its_tunnels_and_ends_its_previews(api, create
     api.post(f"{sandbox.path}/previews", {"port": 80}).problem(409, "sandbox_ended")
 
 
+def test_a_client_that_leaves_frees_its_connection_although_the_server_never_closes(guest):
+    program = "import socket as s; l = s.create_server(('', 8004)); print('listening'); input()"
+    server = Background(guest, ["python3", "-Suc", program], open_stdin=True)
+    server.wait_for(b"listening")
+
+    def held_by_the_agent():
+        return "pid=1," in guest.run("sudo ss -Htnp state all dport = :8004")
+
+    with tunnel(guest, 8004):
+        assert held_by_the_agent()
+    until(lambda: not held_by_the_agent(), "the agent to close its socket")
+    server.write(b"\n")
+
+
 def test_a_ticket_stands_in_for_the_key_on_one_get(api, guest):
     browser, ticket = api.with_key(None), new_ticket(api)
     browser.request("DELETE", guest.path, query={"ticket": ticket}).problem(401, naming="GET")

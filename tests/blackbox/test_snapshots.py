@@ -1,9 +1,11 @@
 """Snapshots, and what is made from them: new sandboxes, rollbacks and forks."""
 
+import http.client
 import json
 import os
 import time
 import uuid
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -193,6 +195,31 @@ def test_on_a_full_host_each_child_has_its_own_result(own_daemon):
     send(source.sandbox, "resume", wait_seconds=0).problem(503, "host_full")
     Sandbox(api, made).destroy()
     source.assert_whole()
+
+
+def test_waiting_for_room_neither_doubles_a_repeated_fork_nor_holds_up_a_destroy(own_daemon):
+    api = own_daemon.start(spare_slots=0, capacity={"sandboxes": 2, "wait_seconds": 3600})
+    sleeper = api.create()
+    pause(sleeper)
+    source, filler, key = api.create(), api.create(), str(uuid.uuid4())
+
+    with threads(1) as background:
+        waking = background.submit(send, sleeper, "exec", command="true")
+        until(lambda: api.metric("blastwall_queued") == 1, "the command to queue")
+        sleeper.destroy()
+        waking.result().problem(409, "sandbox_ended")
+
+        headers = {"Authorization": f"Bearer {api.key}", "Idempotency-Key": key}
+        abandoned = http.client.HTTPConnection(urlsplit(api.url).netloc)
+        abandoned.request("POST", f"{source.path}/fork", "{}", headers)
+        until(lambda: api.metric("blastwall_queued") == 1, "the child to queue")
+        abandoned.close()
+        repeat = background.submit(send, source, "fork", key)
+        source.run("true")
+        filler.destroy()
+        (child,) = repeat.result().json(201)["items"]
+    assert api.ids(state="running") == {source.id, child["sandbox"]["id"]}
+    assert api.metric("blastwall_frozen_seconds_count") == 1
 
 
 def test_requests_with_one_idempotency_key_make_one_thing(api):

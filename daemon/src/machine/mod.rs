@@ -216,6 +216,15 @@ impl Machine {
         self.slot.supervise(run(&self.agent, user, program)).await
     }
 
+    /// Makes the machine's copy of its disk as durable as the snapshot that it came from.
+    pub async fn flush_disk(&self) -> anyhow::Result<()> {
+        let disk = self.slot.jail.dir.join(vmm::file::DISK);
+        let flush = move || {
+            disk.ancestors().take(3).try_for_each(|path| std::fs::File::open(path)?.sync_all())
+        };
+        tokio::task::spawn_blocking(flush).await?.context("cannot flush the disk")
+    }
+
     pub async fn grow_disk(&self, disk_mib: u32) -> anyhow::Result<()> {
         let (jail, bytes) = (&self.slot.jail, u64::from(disk_mib) << 20);
         let disk = std::fs::File::options().write(true).open(jail.dir.join(vmm::file::DISK))?;

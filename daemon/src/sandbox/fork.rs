@@ -54,6 +54,8 @@ impl Service {
             .collect::<Result<Vec<_>>>()?;
         let this = self.clone();
         self.detach(async move {
+            // Whole, so that a repeat waits for this even after the caller has left.
+            let reserved = reserved;
             let source = parent.ask(|owner| Box::pin(owner.source())).await?;
             fault::step("fork.captured").map_err(anyhow::Error::from)?;
             let make = async |((&id, settings), made): ((_, Settings), Option<rest::Sandbox>)| {

@@ -2,23 +2,27 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use blastwall_protocol::guest::{Client, Reply, Request};
+use blastwall_protocol::guest::Client;
+use blastwall_protocol::rest::State;
 use futures::future::BoxFuture;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::activity::{Activity, Hold};
 use super::owner::Owner;
 use super::process::Table;
-use super::{Error, Result};
+use super::{Error, Result, Service};
 use crate::egress::Session;
 use crate::id::Id;
+use crate::pool::Room;
 use crate::snapshot::TemplateInfo;
 use crate::store::SandboxRecord;
 
 pub type Job = Box<dyn for<'a> FnOnce(&'a mut Owner) -> BoxFuture<'a, ()> + Send>;
 
 pub struct Sandbox {
+    pub service: Arc<Service>,
     pub id: Id,
     pub tenant: String,
     /// Holds its processes' output and its synthetic addresses.
@@ -62,16 +66,23 @@ impl Sandbox {
                 // Counted before the owner can withdraw the agent, so a pause waits for it.
                 return Ok((agent.clone(), self.activity.transfer()));
             }
-            self.ask(|owner| Box::pin(owner.resume())).await?;
+            let room = self.queue_for_room(self.service.wait(None)?).await?;
+            self.ask(|owner| Box::pin(owner.resume(false, room))).await?;
         }
     }
 
-    /// Makes a request that has one answer.
-    pub async fn call(&self, request: &Request) -> Result<Reply> {
-        let (agent, _hold) = self.reach().await?;
-        match agent.call(request).await.map_err(Error::on_channel)? {
-            Reply::Failed(failure) => Err(Error::Guest(failure)),
-            reply => Ok(reply),
+    /// Waits for room to run in, unless the sandbox has it, gets it meanwhile, or ends.
+    pub async fn queue_for_room(&self, wait: Duration) -> Result<Option<Room>> {
+        let mut record = self.record.subscribe();
+        let memory_mib = record.borrow().shape.memory_mib;
+        let needless = async {
+            let lacks_room = |state| matches!(state, State::Pausing | State::Paused);
+            record.wait_for(|record| !lacks_room(record.state)).await.ok();
+        };
+        tokio::select! {
+            biased;
+            () = needless => Ok(None),
+            room = self.service.admit(memory_mib, wait) => room.map(Some),
         }
     }
 }

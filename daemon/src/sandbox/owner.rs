@@ -126,7 +126,14 @@ impl Owner {
     }
 
     pub async fn commit(&self, record: SandboxRecord, inherited: &[ProcessRecord]) -> Result<()> {
-        self.service.store.save_sandbox(&record, inherited).await?;
+        let store = &self.service.store;
+        if let Err(error) = store.save_sandbox(&record, inherited).await {
+            // The write may have landed all the same, so it is taken back, under its own epoch.
+            let before = SandboxRecord { epoch: record.epoch, ..self.record() };
+            store.save_sandbox(&before, &[]).await.ok();
+            self.show(before);
+            return Err(error.into());
+        }
         self.show(record);
         Ok(())
     }
@@ -136,6 +143,15 @@ impl Owner {
         let record = SandboxRecord { state, ..self.record() };
         self.service.store.save_sandbox(&record, &[]).await.ok();
         self.show(record);
+    }
+
+    /// The room that a request brought, or else any that is free now. The owner never queues for
+    /// room, since a request to destroy the sandbox would then wait too.
+    pub async fn room(&self, brought: Option<Room>) -> Result<Room> {
+        match brought {
+            Some(room) => Ok(room),
+            None => self.service.admit(self.origin.shape.memory_mib, Duration::ZERO).await,
+        }
     }
 
     pub fn machine(&self) -> Result<&Machine> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use blastwall_protocol::rest::{self, State};
-use chrono::Utc;
+use chrono::{DateTime, Utc};
 
 use super::owner::Owner;
 use super::revive::Source;
@@ -15,6 +15,7 @@ use super::state::{Request, settle};
 use super::{Caller, Result, Service};
 use crate::fault;
 use crate::machine::{Keep, Restore};
+use crate::pool::Room;
 use crate::store::SandboxRecord;
 
 /// How long a pause waits for uploads and downloads before it cuts them.
@@ -32,17 +33,18 @@ impl Service {
         request: rest::ResumeSandbox,
     ) -> Result<rest::Sandbox> {
         let wait = self.wait(request.wait_seconds)?;
-        self.change(caller, id, move |owner| Box::pin(owner.resume_with(request.boot, wait))).await
+        let room = self.live(caller, id).await?.queue_for_room(wait).await?;
+        self.change(caller, id, move |owner| Box::pin(owner.resume(request.boot, room))).await
     }
 }
 
 impl Owner {
     pub async fn pause(&mut self) -> Result<()> {
         let Some(pausing) = self.admit(Request::Pause)? else { return Ok(()) };
-        let agent = self.sandbox.agent.send_replace(None);
+        let (began, agent) = (Utc::now(), self.sandbox.agent.send_replace(None));
         self.announce(pausing).await;
         tokio::time::timeout(TRANSFER_PATIENCE, self.sandbox.activity.transfers_done()).await.ok();
-        if let Err(error) = self.save_and_record(pausing).await {
+        if let Err(error) = self.save_and_record(pausing, began).await {
             self.announce(settle(pausing, false)).await;
             self.sandbox.agent.send_replace(agent);
             self.watch();
@@ -56,14 +58,14 @@ impl Owner {
         Ok(())
     }
 
-    async fn save_and_record(&mut self, pausing: State) -> Result<()> {
+    async fn save_and_record(&mut self, pausing: State, began: DateTime<Utc>) -> Result<()> {
         let snapshot = self.capture(Keep::Frozen).await?;
         let before = self.record();
         let record = SandboxRecord {
             state: settle(pausing, true),
             machine: None,
             origin: Some((*snapshot).clone()),
-            deadline: before.deadline.stopped(before.settings.ttl_seconds, Utc::now()),
+            deadline: before.deadline.stopped(before.settings.ttl_seconds, began),
             ..before
         };
         let recorded = async {
@@ -72,8 +74,6 @@ impl Owner {
             self.commit(record, &[]).await
         };
         if let Err(error) = recorded.await {
-            // The write may have landed all the same, and the guest is about to change that disk.
-            self.announce(pausing).await;
             self.machine()?.thaw().await?;
             return Err(error);
         }
@@ -81,14 +81,10 @@ impl Owner {
         Ok(())
     }
 
-    pub async fn resume(&mut self) -> Result<()> {
-        self.resume_with(false, self.service.wait(None)?).await
-    }
-
-    async fn resume_with(&mut self, boot: bool, wait: Duration) -> Result<()> {
+    pub async fn resume(&mut self, boot: bool, room: Option<Room>) -> Result<()> {
         let Some(resuming) = self.admit(Request::Resume)? else { return Ok(()) };
         let service = Arc::clone(&self.service);
-        let room = service.admit(self.origin.shape.memory_mib, wait).await?;
+        let room = self.room(room).await?;
         self.announce(resuming).await;
         let resumed = async {
             let source = Source { snapshot: self.origin.clone(), processes: Vec::new() };

@@ -1,12 +1,16 @@
 //! Connections to a guest's ports, which go through its agent and not its network.
 
+use std::io;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
 
 use blastwall_protocol::guest::{Channel, Control, Frame, MAX_DATA, Reply, Request};
 use blastwall_protocol::rest;
 use chrono::{DateTime, TimeDelta, Utc};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
-use tokio_util::sync::CancellationToken;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, ReadBuf};
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::activity::Activity;
 use super::files::reply;
@@ -15,14 +19,50 @@ use crate::id::sha256;
 use crate::store::PreviewRecord;
 
 const DEFAULT_PREVIEW_SECONDS: u64 = 3600;
+/// How long a guest has to take the last bytes of a client that is gone.
+const LINGER: Duration = Duration::from_secs(10);
 
 pub struct Tunnel {
     /// Reads as ended when the guest has closed its side, and also when the tunnel is cut.
-    pub stream: DuplexStream,
+    pub stream: Connection,
     /// Tells the two apart: it is cancelled before a cut shows on the stream.
     pub cut: CancellationToken,
     /// Keeps the sandbox awake until dropped. After that, only traffic does.
     pub hold: Hold,
+}
+
+/// Dropping it closes the guest's end too. On the stream alone, that looks like a half-close.
+pub struct Connection {
+    stream: DuplexStream,
+    _abandon: DropGuard,
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, data)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
 }
 
 /// A preview's token is its origin's first label, and all that it takes to reach the port.
@@ -52,8 +92,15 @@ impl Service {
         }
         let ((stream, mut ours), cut) = (tokio::io::duplex(MAX_DATA), CancellationToken::new());
         let (activity, cutting) = (sandbox.activity.clone(), cut.clone());
+        let abandoned = CancellationToken::new();
+        let stream = Connection { stream, _abandon: abandoned.clone().drop_guard() };
         tokio::spawn(async move {
+            let lingered = async {
+                abandoned.cancelled().await;
+                tokio::time::sleep(LINGER).await;
+            };
             tokio::select! {
+                () = lingered => {}
                 Ok(()) = relay(channel, &mut ours, &activity, &cutting) => {}
                 () = deadline::reached(until) => cutting.cancel(),
             }
@@ -112,7 +159,7 @@ async fn relay(
     client: &mut DuplexStream,
     activity: &Activity,
     cut: &CancellationToken,
-) -> std::io::Result<()> {
+) -> io::Result<()> {
     let ((mut sender, mut receiver), (mut reader, mut writer)) =
         (channel.split(), tokio::io::split(client));
     let inward = async {
@@ -121,7 +168,7 @@ async fn relay(
             buffer.reserve(16 * 1024);
             if reader.read_buf(&mut buffer).await? == 0 {
                 sender.send(&Control::End).await.ok();
-                return std::io::Result::Ok(());
+                return io::Result::Ok(());
             }
             activity.touch();
             // A guest that stops reading may still have an answer on its way.
@@ -137,7 +184,7 @@ async fn relay(
                 Ok(Frame::Message(Reply::End)) => return writer.shutdown().await,
                 _ => {
                     cut.cancel();
-                    return Err(std::io::ErrorKind::ConnectionReset.into());
+                    return Err(io::ErrorKind::ConnectionReset.into());
                 }
             }
             activity.touch();

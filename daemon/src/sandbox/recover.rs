@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use anyhow::Context;
 use blastwall_protocol::rest::{EndReason, OnExpiry, State};
 use chrono::Utc;
 
@@ -52,13 +53,16 @@ impl Service {
                 adopted.map(|adopted| (adopted, self.capacity.occupy(record.shape.memory_mib)));
             let lost = record.machine.filter(|_| adopted.is_none());
             let salvaged = match lost {
-                Some(machine) => owner.salvage(machine.id).await,
+                Some(machine) => owner
+                    .salvage(machine.id)
+                    .await
+                    .with_context(|| format!("cannot save the disk of sandbox {}", record.id))?,
                 None => false,
             };
             tokio::spawn(async move {
                 if let Some((adopted, room)) = adopted {
                     owner.reconnect(adopted, room).await;
-                } else if salvaged && let Err(error) = owner.resume().await {
+                } else if salvaged && let Err(error) = owner.resume(false, None).await {
                     tracing::warn!(sandbox = %record.id, "it stays paused, since it cannot be booted now: {error}");
                 }
                 owner.run(mailbox).await;
@@ -80,21 +84,22 @@ impl Owner {
 
     /// For a sandbox whose VMM went while no daemon ran, as in a reboot. It becomes a paused one
     /// with a disk and no memory, so that its files are safe before anything is tried with them.
-    /// Says whether it should now be resumed.
-    async fn salvage(&mut self, machine: Id) -> bool {
+    /// Says whether it should now be resumed. An error leaves the disk for the next start.
+    async fn salvage(&mut self, machine: Id) -> Result<bool> {
         let record = self.record();
         let expired = record.deadline.due(None).is_some_and(|due| due <= Utc::now());
         if expired && record.settings.on_expiry == OnExpiry::Destroy {
             self.end_for(EndReason::Expired, None).await;
-        } else if let Err(error) = self.keep_disk(machine, record).await {
-            let detail =
-                format!("its VMM went while no daemon ran, and its disk cannot be kept: {error}");
-            self.end_for(EndReason::VmmCrashed, Some(detail)).await;
+        } else if matches!(self.service.machines.disk_of(machine).try_exists(), Ok(false)) {
+            let detail = "its VMM and its disk went while no daemon ran";
+            self.end_for(EndReason::VmmCrashed, Some(detail.into())).await;
+        } else {
+            self.keep_disk(machine, record).await?;
         }
         if let Err(error) = self.service.machines.remove(machine).await {
             tracing::warn!(%machine, "cannot remove a machine; the next start will: {error:#}");
         }
-        !expired && self.record().state == State::Paused
+        Ok(!expired && self.record().state == State::Paused)
     }
 
     async fn keep_disk(&mut self, machine: Id, before: SandboxRecord) -> Result<()> {

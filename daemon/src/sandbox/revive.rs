@@ -40,6 +40,7 @@ impl Service {
         let boot_reason = self.machines.obstacle(&origin, kind).or_else(asked);
         if boot_reason.is_none() {
             let machine = self.machines.restore(&origin, kind).await?;
+            machine.flush_disk().await?;
             return Ok(Revived {
                 machine,
                 origin,
@@ -56,6 +57,7 @@ impl Service {
             trusted_pem: &self.templates.trusted_pem,
         };
         let machine = self.machines.boot(boot).await?;
+        machine.flush_disk().await?;
         Ok(Revived { machine, origin, started_from: StartedFrom::Boot, boot_reason })
     }
 }

@@ -129,6 +129,7 @@ impl Service {
         };
         let (mailbox, jobs) = mpsc::channel(16);
         let sandbox = Arc::new(Sandbox {
+            service: self.clone(),
             id: record.id,
             tenant: record.tenant.clone(),
             dir,

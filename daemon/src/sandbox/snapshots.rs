@@ -12,6 +12,7 @@ use super::{Caller, Error, Idempotency, Result, Service, check, process, view};
 use crate::fault;
 use crate::id::Id;
 use crate::machine::{Capture, Keep, Restore};
+use crate::pool::Room;
 use crate::snapshot::Pinned;
 use crate::store::{Paging, RECORD_VERSION, SnapshotRecord};
 
@@ -140,12 +141,13 @@ impl Service {
         id: &str,
         request: rest::Rollback,
     ) -> Result<rest::Sandbox> {
-        self.live(caller, id).await?;
+        let sandbox = self.live(caller, id).await?;
         let record = self.find_snapshot(caller, &request.snapshot_id).await?;
         let (snapshot_id, taken_from, source) =
             (record.id, record.sandbox_id, self.source_of(record));
+        let room = sandbox.queue_for_room(self.wait(None)?).await?;
         self.change(caller, id, move |owner| {
-            Box::pin(owner.roll_back(snapshot_id, taken_from, source))
+            Box::pin(owner.roll_back(snapshot_id, taken_from, source, room))
         })
         .await
     }
@@ -184,7 +186,13 @@ impl Owner {
     }
 
     /// The old machine runs on until the record names the new one.
-    async fn roll_back(&mut self, snapshot_id: Id, taken_from: Id, source: Source) -> Result<()> {
+    async fn roll_back(
+        &mut self,
+        snapshot_id: Id,
+        taken_from: Id,
+        source: Source,
+        room: Option<Room>,
+    ) -> Result<()> {
         self.admit(Request::Update)?;
         let (service, sandbox, mut record) =
             (self.service.clone(), self.sandbox.clone(), self.record());
@@ -193,7 +201,7 @@ impl Owner {
         })?;
         let new_room = match &self.running {
             Some(_) => None,
-            None => Some(service.admit(record.shape.memory_mib, service.wait(None)?).await?),
+            None => Some(self.room(room).await?),
         };
         let kind = if taken_from == sandbox.id { Restore::Resume } else { Restore::Clone };
         let revived = service.revive(&source, kind, false).await?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use blastwall_protocol::guest::{
-    Client, Control, FailureKind, MAX_STDIN_WRITE, Reply, Request, TerminalSize,
+    Client, Control, FailureKind, Frame, MAX_STDIN_WRITE, Reply, Request, TerminalSize,
 };
 use blastwall_protocol::rest::{self, Signal};
 use bytes::Bytes;
@@ -54,6 +54,7 @@ impl Service {
         }
         let send = async |data: &[u8], close| {
             let _hold = sandbox.activity.hold();
+            process.still_runs(Error::StdinClosed)?;
             let (agent, _) = sandbox.reach().await?;
             write(&sandbox, &process, Some(agent), Id::generate().into(), data, close).await
         };
@@ -99,15 +100,18 @@ impl Service {
         request: impl FnOnce(String) -> Request,
     ) -> Result<()> {
         let (sandbox, process) = self.running(caller, id, process).await?;
-        let record = process.record();
-        if record.exit.is_some() {
-            return Err(Error::ProcessExited);
-        }
-        sandbox
-            .call(&request(record.agent_id))
-            .await
-            .map(drop)
-            .map_err(|error| closed_as(Error::ProcessExited, error))
+        process.still_runs(Error::ProcessExited)?;
+        let (agent, _hold) = sandbox.reach().await?;
+        process.still_runs(Error::ProcessExited)?;
+        let answer = agent.call(&request(process.record().agent_id)).await.map(Frame::Message);
+        reply(answer).map(drop).map_err(|error| closed_as(Error::ProcessExited, error))
+    }
+}
+
+impl Process {
+    /// Ask after getting an agent: past a rollback, the agent's id means another process.
+    fn still_runs(&self, otherwise: Error) -> Result<()> {
+        if self.state.borrow().record.exit.is_none() { Ok(()) } else { Err(otherwise) }
     }
 }
 
@@ -143,6 +147,7 @@ async fn write(
     let deliver = async {
         loop {
             let agent = first_try.take().or_else(|| agents.borrow_and_update().clone());
+            process.still_runs(Error::StdinClosed)?;
             if let Some(agent) = agent {
                 match reply(attempt(&agent, &request, data).await) {
                     Err(Error::Interrupted) => {}
@@ -157,23 +162,18 @@ async fn write(
         }
     };
     // A write that makes the process exit is still answered by the agent, so that gets a moment.
-    let already_exited = state.borrow().record.exit.is_some();
+
     let exited = async {
         state.wait_for(|state| state.record.exit.is_some()).await.ok();
         tokio::time::sleep(Duration::from_secs(5)).await;
     };
     tokio::select! {
-        outcome = deliver, if !already_exited => outcome,
-        () = exited, if !already_exited => Err(Error::StdinClosed),
-        else => Err(Error::StdinClosed),
-    }
+            outcome = deliver => outcome,
+    () = exited => Err(Error::StdinClosed),
+        }
 }
 
-async fn attempt(
-    agent: &Client,
-    request: &Request,
-    data: &[u8],
-) -> io::Result<blastwall_protocol::guest::Frame<Reply>> {
+async fn attempt(agent: &Client, request: &Request, data: &[u8]) -> io::Result<Frame<Reply>> {
     let mut channel = agent.open(request).await?;
     if channel.send_data(data).await.is_ok() {
         channel.send(&Control::End).await.ok();
