@@ -34,6 +34,9 @@ struct Options {
     /// Samples of each measure
     #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u16).range(1..))]
     samples: u16,
+    /// Take only the measures whose `of` column holds this text
+    #[arg(long, default_value = "", value_name = "TEXT", hide_default_value = true)]
+    only: String,
     /// Samples of each fork and transfer measure, if that is fewer
     #[arg(long, default_value_t = 3)]
     heavy_samples: u16,
@@ -71,7 +74,9 @@ async fn main() -> anyhow::Result<()> {
 async fn run(options: &Options) -> anyhow::Result<Report> {
     eprintln!("Starting two daemons, each of which boots a guest for its snapshot");
     let rig = Rig::start(options).await?;
-    let measures = measure::all();
+    let mut measures = measure::all();
+    measures.retain(|measure| measure.workload.name.contains(&options.only));
+    ensure!(!measures.is_empty(), "no measure is of `{}`", options.only);
     let mut series: Vec<_> = measures.iter().map(Series::of).collect();
     for round in 0..=usize::from(options.samples) {
         eprintln!("Round {round} of {}", options.samples);

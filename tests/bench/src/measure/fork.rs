@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use anyhow::ensure;
 use blastwall_protocol::rest::{ForkResult, Forked, Snapshot};
+use futures::future::try_join_all;
 use reqwest::Method;
 use serde_json::json;
 
@@ -11,21 +12,31 @@ use super::{Measure, Sample, Workload};
 use crate::rig::Rig;
 
 const CHILDREN: usize = 20;
-const FORK: Workload = Workload { name: "20 children", argv: &[] };
-const FLOOR: &str = "snapshot + bare restores";
+/// Until each child has run a command, as the bare VMM does in every other measure.
+const TO_RESULT: Workload = Workload { name: "20 results", argv: &["true"] };
+/// Until each child is ready. The bare VMM then stops at the agent's first word, with a guest whose
+/// clock, entropy and identity are still the snapshot's.
+const TO_READY: Workload = Workload { name: "20 ready", argv: &[] };
+const FLOOR: &str = "snapshot + bare";
 const SNAPSHOT: &str = "snapshot";
 
 pub fn measures() -> Vec<Measure> {
-    let measure = |name, baseline: Option<_>, take| {
+    let measure = |name, workload, baseline: Option<_>, take| {
         let target = baseline.map(|_| 1.0);
-        Measure { name, workload: FORK, unit: "ms", baseline, target, heavy: true, take }
+        Measure { name, workload, unit: "ms", baseline, target, heavy: true, take }
     };
-    vec![
-        measure(FLOOR, None, |rig, _| Box::pin(floor(rig))),
-        measure("fork", Some(FLOOR), |rig, _| Box::pin(fork(rig))),
-        measure(SNAPSHOT, None, |rig, _| Box::pin(snapshot(rig))),
-        measure("source frozen", Some(SNAPSHOT), |rig, _| Box::pin(frozen(rig))),
-    ]
+    let mut measures = Vec::new();
+    for workload in [TO_RESULT, TO_READY] {
+        measures
+            .push(measure(FLOOR, workload, None, |rig, workload| Box::pin(floor(rig, workload))));
+        measures.push(measure("fork", workload, Some(FLOOR), |rig, workload| {
+            Box::pin(fork(rig, workload))
+        }));
+    }
+    measures.push(measure(SNAPSHOT, TO_READY, None, |rig, _| Box::pin(snapshot(rig))));
+    measures
+        .push(measure("source frozen", TO_READY, Some(SNAPSHOT), |rig, _| Box::pin(frozen(rig))));
+    measures
 }
 
 async fn snapshot(rig: &Rig) -> anyhow::Result<Sample> {
@@ -36,35 +47,46 @@ async fn snapshot(rig: &Rig) -> anyhow::Result<Sample> {
     Ok(Sample::of_steps(&[("snapshot", taken)]))
 }
 
-async fn floor(rig: &Rig) -> anyhow::Result<Sample> {
+async fn floor(rig: &Rig, workload: Workload) -> anyhow::Result<Sample> {
     let (mut sample, mut restores) = (snapshot(rig).await?, 0.0);
     for _ in 0..CHILDREN {
-        restores += rig.bare.run(&[]).await?.value;
+        restores += rig.bare.run(workload.argv).await?.value;
     }
     sample.value += restores;
     sample.steps.push(("restores", restores));
     Ok(sample)
 }
 
-async fn fork(rig: &Rig) -> anyhow::Result<Sample> {
+async fn fork(rig: &Rig, workload: Workload) -> anyhow::Result<Sample> {
     let (path, body) = (format!("/v1/sandboxes/{}/fork", rig.source), json!({"count": CHILDREN}));
     let began = Instant::now();
     let forked: Forked = rig.unpooled.call(Method::POST, &path, Some(body)).await?.json().await?;
-    let (done, mut failures) = (began.elapsed(), Vec::new());
+    let mut steps = vec![("fork", began.elapsed())];
+    let (mut children, mut failures) = (Vec::new(), Vec::new());
     for child in forked.items {
         match child {
-            ForkResult::Sandbox(child) => rig.unpooled.destroy(&child.id).await?,
+            ForkResult::Sandbox(child) => children.push(child.id),
             ForkResult::Error(problem) => failures.push(problem.detail),
         }
     }
+    if !workload.argv.is_empty() {
+        let ran =
+            try_join_all(children.iter().map(|child| rig.unpooled.exec(child, workload.argv)))
+                .await;
+        steps.push(("exec", began.elapsed()));
+        failures.extend(ran.err().map(|error| format!("{error:#}")));
+    }
+    for child in &children {
+        rig.unpooled.destroy(child).await?;
+    }
     ensure!(failures.is_empty(), "children failed: {failures:?}");
-    Ok(Sample::of_steps(&[("fork", done)]))
+    Ok(Sample::of_steps(&steps))
 }
 
 /// From the request to stop the source's vCPUs to the VMM's word that they run again.
 async fn frozen(rig: &Rig) -> anyhow::Result<Sample> {
     let before = rig.unpooled.metric("blastwall_frozen_seconds_sum").await?;
-    fork(rig).await?;
+    fork(rig, TO_READY).await?;
     let seconds = rig.unpooled.metric("blastwall_frozen_seconds_sum").await? - before;
     Ok(Sample { value: seconds * 1000.0, steps: Vec::new() })
 }
