@@ -70,8 +70,8 @@ impl SandboxOptions {
         let mut policy = self.policy.as_deref().map(policy_file::read).transpose()?;
         if !(self.allow.is_empty() && self.deny.is_empty()) {
             let egress = &mut policy.get_or_insert_with(Policy::default).egress;
-            egress.allow.extend(self.allow);
-            egress.deny.extend(self.deny);
+            egress.allow.extend(self.allow.into_iter().map(Into::into));
+            egress.deny.extend(self.deny.into_iter().map(Into::into));
         }
         Ok(CreateSandbox {
             template: self.template,

@@ -50,7 +50,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         for text in ["[egress]\r\nallow = ['a.test']\r\n", r#"{"egress": {"allow": ["a.test"]}}"#] {
             std::fs::write(&file, format!("\u{feff}{text}")).unwrap();
-            assert_eq!(read(file.path()).unwrap().egress.allow, ["a.test"]);
+            assert_eq!(read(file.path()).unwrap().egress.allow, ["a.test".into()]);
         }
     }
 

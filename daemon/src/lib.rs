@@ -3,6 +3,7 @@
 //! This crate serves the `blastwall` binary and its benchmarks, and is no interface for others.
 
 pub mod api;
+pub mod commands;
 pub mod config;
 pub mod doctor;
 pub mod egress;
@@ -10,6 +11,7 @@ mod fault;
 mod helper;
 pub mod host;
 pub mod id;
+mod journal;
 mod limits;
 pub mod machine;
 mod metrics;

@@ -75,7 +75,7 @@ async fn answer(guest: Arc<Guest>, mut channel: Channel, request: Request) {
         Request::Resize { process, size } => {
             processes.find(&process).and_then(|process| process.resize(size)).map(done)
         }
-        Request::File { user, cwd, path, op } => {
+        Request::File { user, cwd, path, op, .. } => {
             return files::serve(channel, user, cwd, path, op).await;
         }
         Request::Dial { port } => return dial::serve(channel, port).await,

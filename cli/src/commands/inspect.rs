@@ -58,7 +58,11 @@ fn print(sandbox: Sandbox) -> Result<()> {
         ),
         ("Ended", ended.unwrap_or_default()),
         ("Labels", show_labels(&sandbox.labels)),
-        ("Allow", if egress.allow.is_empty() { "nothing".into() } else { egress.allow.join(", ") }),
-        ("Deny", egress.deny.join(", ")),
+        ("Allow", if egress.allow.is_empty() { "nothing".into() } else { rules(&egress.allow) }),
+        ("Deny", rules(&egress.deny)),
     ])
+}
+
+fn rules(rules: &[blastwall_protocol::rest::EgressRule]) -> String {
+    rules.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
 }

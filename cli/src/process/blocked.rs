@@ -90,7 +90,15 @@ mod tests {
             ("127.0.0.2", Some(80), PrivateAddress, false, r#"networks = ["127.0.0.2/32"]"#),
         ] {
             let protocol = BlockedProtocol::Tcp;
-            let entry = Blocked { host: host.into(), port, protocol, reason, rule: None, count: 1 };
+            let entry = Blocked {
+                host: host.into(),
+                port,
+                protocol,
+                reason,
+                rule: None,
+                request: None,
+                count: 1,
+            };
             let lines = lines(&entry, Owner::Run { private_daemon });
             assert!(lines.last().unwrap().ends_with(ending), "{lines:?}");
         }

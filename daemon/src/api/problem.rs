@@ -21,6 +21,7 @@ impl Problem {
             title,
             detail: detail.into(),
             hint: None,
+            field: None,
         }))
     }
 

@@ -9,8 +9,8 @@ use hickory_proto::op::{Header, Message, MessageType, OpCode, Query, ResponseCod
 use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 use hickory_proto::serialize::binary::{BinDecodable, BinDecoder};
 
-use super::layer::{Lookup, Refusal};
 use super::name::Name;
+use super::policy::layer::{Lookup, Refusal};
 use super::session::Session;
 
 const TTL_SECONDS: u32 = 30;

@@ -9,14 +9,15 @@ mod blocked;
 mod dns;
 mod gate;
 mod http;
-mod index;
-mod layer;
+pub mod inspect;
 mod name;
 mod opening;
+mod oversight;
+pub mod policy;
 mod private;
 mod proxy;
 mod relay;
-mod rule;
+pub mod secret;
 mod session;
 mod settings;
 mod synthetic;
@@ -33,14 +34,15 @@ use blastwall_protocol::rest::{self, BlockedProtocol, BlockedReason};
 
 pub use blocked::BlockedWatch;
 pub use gate::Gate;
-pub use layer::{Layer, Layers};
-pub use rule::PolicyError;
+pub use oversight::{Overseer, Ruling};
+pub use policy::layer::{Layer, Layers};
+pub use policy::rule::PolicyError;
 pub use session::Session;
 pub use settings::{Private, Settings};
 
 /// What all sandboxes share: the operator's rules and the way out.
 pub struct Egress {
-    sets: index::Sets,
+    sets: policy::index::Sets,
     operator: Layer,
     private: private::PrivateAccess,
     resolver: upstream::Resolver,
@@ -55,7 +57,7 @@ impl Egress {
         on_blocked: impl Fn(BlockedProtocol, BlockedReason) + Send + Sync + 'static,
     ) -> anyhow::Result<Arc<Egress>> {
         let explain = |error: PolicyError| anyhow::anyhow!(error.with_hint());
-        let sets = index::Sets::parse(&settings.sets).map_err(explain)?;
+        let sets = policy::index::Sets::parse(&settings.sets).map_err(explain)?;
         Ok(Arc::new(Egress {
             operator: Layer::compile(settings.allow.as_deref(), &settings.deny, &sets)
                 .map_err(explain)?,
@@ -66,8 +68,16 @@ impl Egress {
         }))
     }
 
+    pub fn sets(&self) -> &policy::index::Sets {
+        &self.sets
+    }
+
+    pub fn operator(&self) -> &Layer {
+        &self.operator
+    }
+
     pub fn compile(&self, policy: &rest::Policy) -> Result<Arc<Layer>, PolicyError> {
-        Layer::compile(Some(&policy.egress.allow), &policy.egress.deny, &self.sets).map(Arc::new)
+        Layer::of(&policy.egress, &self.sets).map(Arc::new)
     }
 
     /// The egress state of one sandbox.
@@ -80,6 +90,7 @@ impl Egress {
         layers: Layers,
         names_file: PathBuf,
         inherited: &[String],
+        _overseer: Arc<dyn Overseer>,
     ) -> io::Result<Arc<Session>> {
         let names = synthetic::Names::open(names_file, inherited)?;
         Ok(Arc::new(Session::new(self.clone(), tenant, layers, names)))

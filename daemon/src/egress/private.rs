@@ -9,9 +9,9 @@ use ipnet::IpNet;
 use parking_lot::Mutex;
 
 use super::address::{self, Class};
-use super::index::{Index, Purpose, Sets};
 use super::name::Host;
-use super::rule::{parse_network, trim};
+use super::policy::index::{Index, Purpose, Sets};
+use super::policy::rule::{parse_network, trim};
 use super::settings::Private;
 
 /// Interfaces come and go, but listing them for each connection would be wasteful.

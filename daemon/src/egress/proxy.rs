@@ -11,8 +11,8 @@ use std::sync::Arc;
 use blastwall_protocol::rest::BlockedProtocol;
 
 use super::http;
-use super::index::WEB_PORTS;
 use super::opening::{self, Kind, Opening};
+use super::policy::index::WEB_PORTS;
 use super::relay::{Peer, download, relay};
 use super::session::{Cleared, Session, Ticket};
 use super::upstream::dial;

@@ -17,8 +17,8 @@ use tokio_util::sync::CancellationToken;
 use super::Egress;
 use super::address;
 use super::blocked::{BlockedWatch, Watchers};
-use super::layer::{Judge, Layers, Lookup, Refusal};
 use super::name::{Host, Name};
+use super::policy::layer::{Judge, Layers, Lookup, Refusal};
 use super::synthetic::Names;
 
 /// How many addresses of each family are tried for one connection.
@@ -124,7 +124,15 @@ impl Session {
         let Refusal { reason, rule } = refusal.into();
         let rule = rule.as_deref().map(str::to_owned);
         let host = host.to_string();
-        self.watchers.record(&Blocked { host, port, protocol, reason, rule, count: 1 });
+        self.watchers.record(&Blocked {
+            host,
+            port,
+            protocol,
+            reason,
+            rule,
+            request: None,
+            count: 1,
+        });
         (self.egress.on_blocked)(protocol, reason);
     }
 

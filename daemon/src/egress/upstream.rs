@@ -18,7 +18,7 @@ use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
 use super::name::Name;
-use super::rule::trim;
+use super::policy::rule::trim;
 use super::session::Cleared;
 
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(15);

@@ -255,6 +255,7 @@ pub async fn run(agent: &Client, user: &str, program: Program) -> anyhow::Result
         open_stdin: false,
         terminal: None,
         timeout_ms: None,
+        rules: Vec::new(),
     };
     let mut channel = agent.open(&Request::Spawn(spawn.into())).await?;
     let mut offsets = [0; 2];

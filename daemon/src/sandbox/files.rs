@@ -35,7 +35,7 @@ impl Service {
         let (agent, hold) = sandbox.reach().await?;
         let template = sandbox.template()?;
         let (user, cwd) = (user.unwrap_or(template.user), template.cwd.map(GuestPath::new));
-        let channel = agent.open(&Request::File { user, cwd, path, op }).await;
+        let channel = agent.open(&Request::File { user, cwd, path, op, rules: Vec::new() }).await;
         Ok((channel.map_err(Error::on_channel)?, hold))
     }
 

@@ -15,6 +15,7 @@ use super::process::Table;
 use super::{Error, Result, Service};
 use crate::egress::Session;
 use crate::id::Id;
+use crate::journal::Journal;
 use crate::pool::Room;
 use crate::snapshot::TemplateInfo;
 use crate::store::SandboxRecord;
@@ -31,6 +32,7 @@ pub struct Sandbox {
     /// `None` while requests must not reach the guest.
     pub agent: watch::Sender<Option<Client>>,
     pub egress: Arc<Session>,
+    pub journal: Arc<Journal>,
     pub activity: Activity,
     pub processes: Table,
     pub mailbox: mpsc::Sender<Job>,

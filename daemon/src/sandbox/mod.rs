@@ -12,6 +12,7 @@ mod files;
 mod fork;
 mod handle;
 mod idempotency;
+mod oversee;
 mod owner;
 mod pause;
 mod ports;

@@ -15,11 +15,13 @@ use tokio_util::task::TaskTracker;
 
 use super::handle::{Job, Sandbox};
 use super::idempotency::InFlight;
+use super::oversee::Oversight;
 use super::owner::{self, Owner};
 use super::{Error, Result, check, view};
 use crate::config::Config;
 use crate::egress::{Egress, Layer, Layers};
 use crate::id::Id;
+use crate::journal::Journal;
 use crate::limits;
 use crate::machine::Machines;
 use crate::pool::{Capacity, Pool};
@@ -115,9 +117,12 @@ impl Service {
         layer: Arc<Layer>,
     ) -> anyhow::Result<(Owner, mpsc::Receiver<Job>)> {
         let dir = self.dir.join(record.id.to_string());
+        let journal = Arc::new(Journal::default());
+        let oversight = Arc::new(Oversight { journal: journal.clone() });
         let session = || {
             let layers = Layers { ceilings: Vec::new(), sandbox: layer.clone() };
-            self.egress.session(&record.tenant, layers, dir.join("names"), &origin.names)
+            let names = dir.join("names");
+            self.egress.session(&record.tenant, layers, names, &origin.names, oversight.clone())
         };
         // The file is not synced as it grows. After a power failure the snapshot's list stands in.
         let egress = match session() {
@@ -136,6 +141,7 @@ impl Service {
             record: watch::Sender::new(record),
             agent: watch::Sender::new(None),
             egress,
+            journal,
             activity: Default::default(),
             processes: Default::default(),
             mailbox,

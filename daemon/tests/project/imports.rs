@@ -8,7 +8,7 @@ const LAYERS: &[&[&str]] = &[
     &["serve"],
     &["api"],
     &["sandbox"],
-    &["pool"],
+    &["journal", "pool"],
     &["template"],
     &["machine"],
     &["vmm"],
@@ -18,7 +18,7 @@ const LAYERS: &[&[&str]] = &[
     &["host", "snapshot"],
     &["config", "vault"],
     // `config` holds its settings, and it uses nothing else of the daemon.
-    &["egress", "fault", "id", "limits", "metrics", "sys"],
+    &["commands", "egress", "fault", "id", "limits", "metrics", "sys"],
 ];
 const PEERS: [(&str, &str); 2] = [("host", "snapshot"), ("snapshot", "host")];
 

@@ -162,6 +162,7 @@ mod tests {
             open_stdin: false,
             terminal: None,
             timeout_ms: None,
+            rules: Vec::new(),
         };
         let (name, home, shell) = ("ada".into(), "/home/ada".into(), "/bin/sh".into());
         Command::new(&spawn, &Account { name, uid: 7, gid: 7, groups: vec![7], home, shell })

@@ -47,7 +47,13 @@ pub enum Request {
 
     /// Acts on `path` with the rights of `user`. A relative path starts in `cwd`, or without one
     /// in the user's home.
-    File { user: String, cwd: Option<GuestPath>, path: GuestPath, op: FileOp },
+    File {
+        user: String,
+        cwd: Option<GuestPath>,
+        path: GuestPath,
+        op: FileOp,
+        rules: Vec<PathRules>,
+    },
     /// Connects to a TCP port in the guest. → `Done`, then data frames both ways. Each side sends
     /// `End` when it has no more to send.
     Dial { port: u16 },
@@ -82,6 +88,19 @@ pub struct Spawn {
     pub terminal: Option<TerminalSize>,
     /// Counts only while the guest runs.
     pub timeout_ms: Option<u64>,
+    pub rules: Vec<PathRules>,
+}
+
+/// Limits on the guest's files. Where several are given, all of them hold. A relative path starts
+/// in `base`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PathRules {
+    /// `None` limits nothing.
+    pub writable: Option<Vec<GuestPath>>,
+    pub hidden: Vec<GuestPath>,
+    /// The template's directory. Without one, the home of `base_user`, whoever runs the command.
+    pub base: Option<GuestPath>,
+    pub base_user: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

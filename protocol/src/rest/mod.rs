@@ -3,15 +3,25 @@
 //! Requests refuse unknown fields. Enums in answers may grow, so each has an `Unknown` variant
 //! that a client reads a newer value as, and that the daemon never sends.
 
+mod approval;
+mod decision;
+mod event;
 mod file;
+mod key;
 mod policy;
 mod process;
 mod sandbox;
+mod secret;
 
+pub use approval::*;
+pub use decision::*;
+pub use event::*;
 pub use file::*;
+pub use key::*;
 pub use policy::*;
 pub use process::*;
 pub use sandbox::*;
+pub use secret::*;
 
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
@@ -26,6 +36,9 @@ pub struct Problem {
     pub detail: String,
     /// What to do about it.
     pub hint: Option<String>,
+    /// For a mistake in a policy, where it is, such as `egress.allow[2]`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub field: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -40,4 +53,8 @@ fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Option<Option<T>>, D::Error> {
     Option::deserialize(deserializer).map(Some)
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }

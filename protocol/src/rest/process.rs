@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Blocked;
+use super::{Blocked, FilesystemPolicy};
 
 /// Takes `command` or `argv`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -24,6 +24,9 @@ pub struct Exec {
     pub open_stdin: bool,
     /// Run on a terminal of this size. All output is then `stdout`, and input stays open.
     pub pty: Option<TerminalSize>,
+    /// Rules for this command alone, which hold on top of the sandbox's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub filesystem: Option<FilesystemPolicy>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]

@@ -33,6 +33,8 @@ pub struct CreateSandbox {
     pub labels: BTreeMap<String, String>,
     /// Default: nothing may leave the sandbox.
     pub policy: Option<Policy>,
+    /// A stored policy, in place of `policy`. The sandbox gets a copy.
+    pub policy_name: Option<String>,
     /// How long to queue when the host is full.
     pub wait_seconds: Option<u64>,
 }

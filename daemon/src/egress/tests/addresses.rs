@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::rig::strings;
 use crate::egress::address::Class::{Forbidden, Private, Public, Sensitive};
 use crate::egress::address::classify;
-use crate::egress::index::Sets;
-use crate::egress::layer::Judge;
 use crate::egress::name::Host;
+use crate::egress::policy::index::Sets;
+use crate::egress::policy::layer::Judge;
 use crate::egress::private::PrivateAccess;
 use crate::egress::{Layer, Layers, Settings};
 

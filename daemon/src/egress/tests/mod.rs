@@ -4,7 +4,6 @@
 mod addresses;
 mod connections;
 mod lookups;
-mod policy;
 mod record;
 mod requests;
-mod rig;
+pub(super) mod rig;

@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use blastwall_protocol::rest::{BlockedProtocol, BlockedReason, EgressPolicy, Policy};
+use blastwall_protocol::rest::{BlockedProtocol, BlockedReason, EgressPolicy, EgressRule, Policy};
 use hickory_proto::op::{Message, Query, ResponseCode};
 use hickory_proto::rr::{Name, RData, Record, RecordType};
 use parking_lot::Mutex;
@@ -23,7 +23,9 @@ pub fn strings(texts: &[&str]) -> Vec<String> {
 }
 
 pub fn policy(allow: &[&str], deny: &[&str]) -> Policy {
-    Policy { egress: EgressPolicy { allow: strings(allow), deny: strings(deny) } }
+    let rules = |texts: &[&str]| texts.iter().map(|text| (*text).into()).collect();
+    let egress = EgressPolicy { allow: rules(allow), deny: rules(deny), ..Default::default() };
+    Policy { egress, ..Default::default() }
 }
 
 pub async fn soon<T>(work: impl Future<Output = T>) -> T {
@@ -69,7 +71,9 @@ impl Rig {
         let directory = tempfile::tempdir().unwrap();
         let sandbox = egress.compile(&policy(&["*", "127.0.0.1"], &[])).unwrap();
         let layers = Layers { ceilings: Vec::new(), sandbox };
-        let session = egress.session("acme", layers, directory.path().join("names"), &[]).unwrap();
+        let session = egress
+            .session("acme", layers, directory.path().join("names"), &[], Arc::new(Absent))
+            .unwrap();
 
         let dns = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
         let proxy = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
@@ -97,7 +101,9 @@ impl Rig {
     pub async fn set_policy(&self, allow: &[&str], deny: &[&str]) {
         let mut policy = policy(allow, deny);
         for rule in policy.egress.allow.iter_mut().chain(&mut policy.egress.deny) {
-            *rule = rule.replace("PORT", &self.port.to_string());
+            if let EgressRule::Host(host) = rule {
+                *host = host.replace("PORT", &self.port.to_string());
+            }
         }
         let sandbox = self.egress.compile(&policy).unwrap();
         soon(self.session.set_layers(Layers { ceilings: Vec::new(), sandbox })).await;
@@ -216,4 +222,18 @@ pub async fn read_to_end(stream: &mut TcpStream) -> String {
 pub async fn assert_reset(stream: &mut TcpStream) {
     let outcome = soon(stream.read(&mut [0; 64])).await;
     assert_eq!(outcome.map_err(|error| error.kind()), Err(io::ErrorKind::ConnectionReset));
+}
+
+struct Absent;
+
+impl crate::egress::Overseer for Absent {
+    fn report(&self, _: blastwall_protocol::rest::EventKind) {}
+
+    fn ask(
+        &self,
+        _: blastwall_protocol::rest::Subject,
+        _: Option<String>,
+    ) -> futures::future::BoxFuture<'static, crate::egress::Ruling> {
+        Box::pin(async { crate::egress::Ruling::Denied { why: String::new() } })
+    }
 }

@@ -75,6 +75,7 @@ impl Service {
             open_stdin: stays_open || pending_input.is_some(),
             terminal: request.pty.map(|size| TerminalSize { cols: size.cols, rows: size.rows }),
             timeout_ms: request.timeout_seconds.map(|seconds| (seconds * 1000.0).ceil() as u64),
+            rules: Vec::new(),
         };
         let record = ProcessRecord {
             version: RECORD_VERSION,

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use super::name::{Host, Name};
 use super::rule::{Pattern, PolicyError, Rule, trim};
+use crate::egress::name::{Host, Name};
 
 pub const MAX_RULES: usize = 10_000;
 pub const WEB_PORTS: [u16; 2] = [80, 443];

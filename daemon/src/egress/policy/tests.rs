@@ -6,11 +6,11 @@ use blastwall_protocol::rest::Policy;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::rig::strings;
-use crate::egress::index::{MAX_RULES, Sets};
-use crate::egress::layer::Judge;
 use crate::egress::name::{Host, Name};
-use crate::egress::rule::Rule;
+use crate::egress::policy::index::{MAX_RULES, Sets};
+use crate::egress::policy::layer::Judge;
+use crate::egress::policy::rule::Rule;
+use crate::egress::tests::rig::strings;
 use crate::egress::{Egress, Layer, Layers, PolicyError, Settings};
 
 fn compile(allow: &[String], deny: &[String]) -> Result<Arc<Layer>, PolicyError> {
@@ -216,7 +216,7 @@ proptest! {
         let rule = Rule::parse("list", &text);
         if let Ok(name) = Name::parse(&text) {
             prop_assert_eq!(&Name::parse(&name.as_str().to_uppercase()).unwrap(), &name);
-            prop_assert_eq!(rule.unwrap().pattern, crate::egress::rule::Pattern::Exact(name));
+            prop_assert_eq!(rule.unwrap().pattern, crate::egress::policy::rule::Pattern::Exact(name));
         }
     }
 }

@@ -5,12 +5,12 @@ use std::iter;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use blastwall_protocol::rest::BlockedReason;
+use blastwall_protocol::rest::{BlockedReason, EgressPolicy, EgressRule};
 
-use super::address;
 use super::index::{Index, Purpose, Sets};
-use super::name::{Host, Name};
 use super::rule::PolicyError;
+use crate::egress::address;
+use crate::egress::name::{Host, Name};
 
 /// One party's compiled policy.
 #[derive(Debug)]
@@ -60,7 +60,18 @@ impl Layer {
         Arc::new(Layer { allow: Some(Index::default()), deny: Index::default() })
     }
 
-    pub(super) fn compile(
+    pub fn of(policy: &EgressPolicy, sets: &Sets) -> Result<Layer, PolicyError> {
+        let hosts = |rules: &[EgressRule]| -> Vec<String> {
+            let host = |rule: &EgressRule| match rule {
+                EgressRule::Host(host) => host.clone(),
+                EgressRule::Request(_) => String::new(),
+            };
+            rules.iter().map(host).collect()
+        };
+        Layer::compile(Some(&hosts(&policy.allow)), &hosts(&policy.deny), sets)
+    }
+
+    pub(in crate::egress) fn compile(
         allow: Option<&[String]>,
         deny: &[String],
         sets: &Sets,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ipnet::{IpNet, Ipv4Net};
 
-use super::name::Name;
+use crate::egress::name::Name;
 
 const MAX_RULE_BYTES: usize = 1024;
 
@@ -36,7 +36,12 @@ pub struct PolicyError {
 }
 
 impl PolicyError {
-    pub(super) fn new(list: &str, rule: &str, cause: String, hint: Option<String>) -> PolicyError {
+    pub(in crate::egress) fn new(
+        list: &str,
+        rule: &str,
+        cause: String,
+        hint: Option<String>,
+    ) -> PolicyError {
         PolicyError { list: list.to_owned(), rule: rule.chars().take(300).collect(), cause, hint }
     }
 
@@ -44,7 +49,7 @@ impl PolicyError {
         self.hint.clone()
     }
 
-    pub(super) fn with_hint(&self) -> String {
+    pub(in crate::egress) fn with_hint(&self) -> String {
         match &self.hint {
             Some(hint) => format!("{self}; {hint}"),
             None => self.to_string(),

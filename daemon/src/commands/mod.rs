@@ -1,0 +1,1 @@
+//! Judges the commands that are submitted through the API.

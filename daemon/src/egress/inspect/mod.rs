@@ -1,0 +1,1 @@
+//! What a request's body asks for, where a rule needs to know.

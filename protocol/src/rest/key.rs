@@ -1,0 +1,49 @@
+use std::collections::BTreeSet;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Scope {
+    /// List and inspect; read events, receipts and the output of commands.
+    Read,
+    /// Commands, files and ports, and proposing a policy.
+    Use,
+    /// Create, change, pause, snapshot, fork and destroy sandboxes.
+    Sandboxes,
+    /// Replace a sandbox's policy, and change stored policies.
+    Policy,
+    /// Change secrets, and attach any of them.
+    Secrets,
+    /// Approve and deny.
+    Approve,
+    /// Make and revoke keys that are no wider than this one.
+    Keys,
+    /// Everything.
+    Operator,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct CreateKey {
+    /// Default: `read`, `use` and `sandboxes`.
+    pub scopes: Option<BTreeSet<Scope>>,
+    /// The secrets that it may attach to sandboxes, by name.
+    pub secrets: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Key {
+    pub id: String,
+    /// Only in the first answer to the request that made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    pub tenant: String,
+    pub scopes: BTreeSet<Scope>,
+    pub secrets: BTreeSet<String>,
+    pub created_at: DateTime<Utc>,
+}
