@@ -94,13 +94,17 @@ class Api:
     def sandbox(self, id):
         return Sandbox(self, self.get(f"/v1/sandboxes/{id}").json())
 
-    def sandboxes(self, **query):
-        page = self.get("/v1/sandboxes", **query).json()
+    def items(self, path, /, **query):
+        """A list, through all its pages."""
+        page = self.get(path, **query).json()
         items = page["items"]
         while page["next_cursor"]:
-            page = self.get("/v1/sandboxes", **query, cursor=page["next_cursor"]).json()
+            page = self.get(path, **query | {"cursor": page["next_cursor"]}).json()
             items += page["items"]
         return items
+
+    def sandboxes(self, **query):
+        return self.items("/v1/sandboxes", **query)
 
     def ids(self, **query):
         return {sandbox["id"] for sandbox in self.sandboxes(**query)}
@@ -137,6 +141,16 @@ class Sandbox:
 
     def destroy(self):
         self.api.request("DELETE", self.path).expect(204)
+
+    def set_policy(self, **policy):
+        return self.api.request("PUT", f"{self.path}/policy", policy).json()
+
+    def events(self, *types):
+        query = {"type": ",".join(types)} if types else {}
+        return self.api.items(f"{self.path}/events", **query)
+
+    def receipt(self):
+        return self.api.get(f"{self.path}/receipt").json()
 
     def wait_for_end(self):
         """Its reason and cause."""

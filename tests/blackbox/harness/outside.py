@@ -1,17 +1,16 @@
 """The whole world outside a sandbox: resolvers and servers that record what reaches them."""
 
 import contextlib
-import http.server
 import socket
 import socketserver
 import ssl
 import threading
-from dataclasses import dataclass
 from pathlib import Path
 
 from . import content, namespaces
 from .namespaces import NEIGHBOUR
 from .resolver import Resolver
+from .web import Web
 
 # Every name under example.com resolves to WEB, unless a test says otherwise.
 WEB = "127.0.0.2"
@@ -24,15 +23,9 @@ BANNER_PORT = 2222
 BANNER = b"SSH-2.0-test\r\n"
 # Its certificate comes from a CA in the host's trust store; port 443's from one in `ca_files`.
 HOST_TRUSTED_PORT = 8443
+# Its certificate comes from a CA that nobody trusts.
+UNTRUSTED_PORT = 9443
 HOST_TRUST_STORE = Path("/etc/ssl/certs/ca-certificates.crt")
-
-
-@dataclass
-class Request:
-    address: str
-    port: int
-    host: str
-    path: str
 
 
 class Outside:
@@ -44,6 +37,7 @@ class Outside:
         content.publish_wheel(self.files)
         self.company = content.Authority(directory / "company", "Company CA", "*.corp.example.com")
         self.host = content.Authority(directory / "host", "Host CA", "*.corp.example.com")
+        self.stranger = content.Authority(directory / "stranger", "Stranger", "*.corp.example.com")
 
         self.neighbour = namespaces.Neighbour()
         self.resolver = Resolver(WEB)
@@ -75,6 +69,7 @@ class Outside:
         self.requests = []
         self.server_names = []
         self.datagrams = []
+        self.proceed = threading.Event()
         for resolver in (self.resolver, self.host_resolver, self.neighbour_resolver):
             resolver.reset()
 
@@ -100,6 +95,13 @@ class Outside:
     def paths(self):
         return [request.path for request in self.requests]
 
+    def calls(self):
+        return [f"{request.method} {request.path}" for request in self.requests]
+
+    def header(self, name):
+        """Its value in each request, or `None`."""
+        return [request.headers[name] for request in self.requests]
+
     def assert_untouched(self):
         resolvers = (self.resolver, self.host_resolver, self.neighbour_resolver)
         assert [query.name for resolver in resolvers for query in resolver.queries] == []
@@ -108,10 +110,11 @@ class Outside:
 
     def _site(self, address):
         return [
-            _Server(self, (address, 80), _Web),
-            _Server(self, (address, 8080), _Web),
-            _Server(self, (address, 443), _Web, self._tls(self.company)),
-            _Server(self, (address, HOST_TRUSTED_PORT), _Web, self._tls(self.host)),
+            _Server(self, (address, 80), Web),
+            _Server(self, (address, 8080), Web),
+            _Server(self, (address, 443), Web, self._tls(self.company)),
+            _Server(self, (address, HOST_TRUSTED_PORT), Web, self._tls(self.host)),
+            _Server(self, (address, UNTRUSTED_PORT), Web, self._tls(self.stranger)),
             _Server(self, (address, BANNER_PORT), _Banner),
         ]
 
@@ -141,39 +144,6 @@ class _Server(socketserver.ThreadingTCPServer):
                 request = self._tls.wrap_socket(request, server_side=True)
             with contextlib.nullcontext() if not self._tls else request:
                 super().finish_request(request, client_address)
-
-
-class _Web(http.server.SimpleHTTPRequestHandler):
-    """Serves the published files, echoes a POST, and answers all else with its own address."""
-
-    protocol_version = "HTTP/1.1"
-
-    def __init__(self, request, client_address, server):
-        super().__init__(request, client_address, server, directory=server.outside.files)
-
-    def do_GET(self):
-        self._record()
-        if self.path.startswith(("/project.git/", "/simple/")):
-            super().do_GET()
-        else:
-            self._reply(self.server.server_address[0].encode())
-
-    def do_POST(self):
-        self._record()
-        self._reply(self.rfile.read(int(self.headers["Content-Length"])))
-
-    def log_message(self, *_):
-        pass
-
-    def _record(self):
-        request = Request(*self.server.server_address, self.headers["Host"], self.path)
-        self.server.outside.requests.append(request)
-
-    def _reply(self, body):
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
 
 
 class _Banner(socketserver.BaseRequestHandler):
