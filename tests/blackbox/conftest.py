@@ -19,6 +19,8 @@ from harness import namespaces, tier  # noqa: E402
 from harness.cli import Cli  # noqa: E402
 from harness.daemon import Daemon  # noqa: E402
 from harness.outside import Outside  # noqa: E402
+from harness.policy import Secret  # noqa: E402
+from harness.wait import threads  # noqa: E402
 
 LOG_TAIL_LINES = 40
 # Where each daemon's log stood when the current test began.
@@ -153,6 +155,28 @@ def box(api):
     """A sandbox with no policy."""
     with api.create(ttl_seconds=None) as sandbox:
         yield sandbox
+
+
+@pytest.fixture(scope="module")
+def governed(api):
+    """A sandbox for a module's tests, each of which sets the policy that it needs."""
+    with api.create(ttl_seconds=None) as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def secret(api):
+    """A name and a value that are not stored yet, and are deleted after the test."""
+    secret = Secret(api)
+    yield secret
+    assert secret.delete().status in (204, 404)
+
+
+@pytest.fixture
+def meanwhile():
+    """Starts a call that will be held, and gives its future."""
+    with threads(4) as pool:
+        yield pool.submit
 
 
 @pytest.fixture

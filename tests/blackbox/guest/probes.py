@@ -141,6 +141,60 @@ def https(name, *, via=None):
         return exchange(client, request(name))
 
 
+def verified(name):
+    """A connection that passed Python's own checks, which are strict since 3.13."""
+    import ssl
+
+    context = ssl.create_default_context()
+    assert context.verify_flags & ssl.VERIFY_X509_STRICT
+    return context.wrap_socket(connect(name, 443), server_hostname=name)
+
+
+def certificate(name):
+    """Its issuer's name, and the seconds for which it has been valid."""
+    import ssl
+    import time
+
+    with verified(name) as client:
+        found = client.getpeercert()
+        exchange(client, request(name))
+    issuer = dict(pair for part in found["issuer"] for pair in part)["commonName"]
+    return issuer, time.time() - ssl.cert_time_to_seconds(found["notBefore"])
+
+
+def secure(name):
+    return tls_context().wrap_socket(connect(name, 443), server_hostname=name)
+
+
+def statuses(name, data):
+    """Sends `data` inside TLS, and gives the status of each answer that comes before the end."""
+    import contextlib
+
+    received = b""
+    with secure(name) as client, contextlib.suppress(ConnectionError):
+        client.sendall(data)
+        while more := client.recv(65536):
+            received += more
+    return [int(part[:3]) for part in received.split(b"HTTP/1.1 ")[1:]]
+
+
+def websocket(name, path, message):
+    """The message that comes back, or the status of the refusal."""
+    upgrade = (
+        "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
+        "Sec-WebSocket-Key: MDEyMzQ1Njc4OWFiY2RlZg==\r\n\r\n"
+    )
+    with secure(name) as client:
+        client.sendall(request(name, path)[:-2] + upgrade.encode())
+        reader = client.makefile("rb")
+        if (status := int(reader.readline().split()[1])) != 101:
+            return status
+        while reader.readline().strip():
+            pass
+        client.sendall(bytes([0x81, 0x80 | len(message)]) + bytes(4) + message)
+        return reader.read(2 + len(message))[2:]
+
+
 def client_hello(name, *, padding=0, extension=b""):
     """A real ClientHello message, without its record header, with more extensions at its end."""
     import ssl

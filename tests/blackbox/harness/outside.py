@@ -10,6 +10,7 @@ from pathlib import Path
 from . import content, namespaces
 from .namespaces import NEIGHBOUR
 from .resolver import Resolver
+from .wait import until
 from .web import Web
 
 # Every name under example.com resolves to WEB, unless a test says otherwise.
@@ -70,6 +71,7 @@ class Outside:
         self.server_names = []
         self.datagrams = []
         self.proceed = threading.Event()
+        self.answers = {}
         for resolver in (self.resolver, self.host_resolver, self.neighbour_resolver):
             resolver.reset()
 
@@ -101,6 +103,9 @@ class Outside:
     def header(self, name):
         """Its value in each request, or `None`."""
         return [request.headers[name] for request in self.requests]
+
+    def wait_for_request(self):
+        return until(lambda: self.requests, "a request to arrive")[0]
 
     def assert_untouched(self):
         resolvers = (self.resolver, self.host_resolver, self.neighbour_resolver)

@@ -8,6 +8,7 @@
 | `/events` | One server-sent event, and another once the test sets `proceed` |
 | `/redirect?URL` | A 307 to that URL |
 | `/socket` | A WebSocket that sends one short message back |
+| One in `answers` | That JSON |
 | Any other | The request's body, or without one the server's address |
 """
 
@@ -17,6 +18,7 @@ import hashlib
 import http.client
 import http.server
 import io
+import json
 import ssl
 import subprocess
 from dataclasses import dataclass, field
@@ -67,6 +69,8 @@ class Web(http.server.SimpleHTTPRequestHandler):
             self._reply(b"", {"Location": query}, 307)
         elif path == "/socket":
             self._websocket()
+        elif answer := self.server.outside.answers.get(path):
+            self._reply(json.dumps(answer).encode(), {"Content-Type": "application/json"})
         else:
             self._reply(request.body or request.address.encode())
 
