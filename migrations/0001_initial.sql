@@ -8,11 +8,10 @@ CREATE TABLE settings (
 );
 
 CREATE TABLE api_keys (
-    id         TEXT PRIMARY KEY,
-    tenant     TEXT NOT NULL,
-    hash       TEXT NOT NULL UNIQUE,
-    scopes     TEXT NOT NULL,
-    created_at BIGINT NOT NULL
+    id     TEXT PRIMARY KEY,
+    tenant TEXT NOT NULL,
+    hash   TEXT NOT NULL UNIQUE,
+    record TEXT NOT NULL
 );
 
 CREATE TABLE template_snapshots (

@@ -94,7 +94,7 @@ fn run(config: Config, agent: &[u8]) -> anyhow::Result<String> {
     let unprivileged = serve::split(config, agent)?;
     Box::leak(Box::new(tokio::runtime::Runtime::new()?)).block_on(async {
         let (service, _, _locks) = serve::assemble(unprivileged).await?;
-        let caller = Caller { tenant: DEFAULT_TENANT.into() };
+        let caller = Caller::admin(DEFAULT_TENANT);
         let started = Instant::now();
         let work = async {
             let smallest =

@@ -24,3 +24,5 @@ pub const PAGE: u32 = 1000;
 pub const IDEMPOTENCY_KEY_BYTES: usize = 255;
 /// What a buffered `exec` keeps of each stream.
 pub const BUFFERED_OUTPUT_BYTES: usize = 1 << 20;
+/// For each tenant, and likewise its stored policies.
+pub const SECRETS: usize = 1000;

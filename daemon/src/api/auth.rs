@@ -1,6 +1,4 @@
-//! API keys. Only their hashes are held, so a lookup's timing says nothing about a key.
-
-use std::collections::HashMap;
+//! Finds out whom a request is made for, from its key or its ticket.
 
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, StatusCode, header};
@@ -9,33 +7,16 @@ use axum::response::Response;
 
 use super::Shared;
 use super::problem::{Problem, Result};
-use crate::id::sha256;
-use crate::sandbox::Caller;
-use crate::store::Store;
+use crate::sandbox::{Caller, Service};
 
-pub struct Keys(HashMap<String, Caller>);
-
-impl Keys {
-    /// `admin_key` replaces the one before it, so deleting `admin.key` and restarting rotates it.
-    pub async fn load(store: &Store, admin_key: &str) -> anyhow::Result<Self> {
-        store.set_admin_key(&sha256(admin_key.as_bytes())).await?;
-        let keys = store.api_keys().await?.into_iter();
-        Ok(Self(keys.map(|(hash, tenant)| (hash, Caller { tenant })).collect()))
-    }
-
-    pub(super) fn caller(&self, headers: &HeaderMap) -> Result<Caller> {
-        let value = headers
-            .get(header::AUTHORIZATION)
-            .ok_or_else(|| refuse("the request has no API key"))?;
-        let bearer = value.to_str().ok().and_then(|value| value.split_once(' '));
-        let (_, key) = bearer
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-            .ok_or_else(|| refuse("the Authorization header does not hold a Bearer key"))?;
-        self.0
-            .get(&sha256(key.trim().as_bytes()))
-            .cloned()
-            .ok_or_else(|| refuse("the API key is not valid"))
-    }
+pub(super) fn caller(service: &Service, headers: &HeaderMap) -> Result<Caller> {
+    let value =
+        headers.get(header::AUTHORIZATION).ok_or_else(|| refuse("the request has no API key"))?;
+    let bearer = value.to_str().ok().and_then(|value| value.split_once(' '));
+    let (_, key) = bearer
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        .ok_or_else(|| refuse("the Authorization header does not hold a Bearer key"))?;
+    service.keys.holder(key.trim()).ok_or_else(|| refuse("the API key is not valid"))
 }
 
 pub async fn require_key(
@@ -51,13 +32,14 @@ pub async fn require_key(
         take_ticket(&mut request, |_| true)
     };
     let caller = match ticket {
-        None => api.keys.caller(request.headers())?,
+        None => caller(&api.service, request.headers())?,
         Some(_) if request.method() != Method::GET => {
             return Err(refuse("a ticket works only for a GET"));
         }
         Some(ticket) => api
             .tickets
             .redeem(&ticket)
+            .filter(|caller| !api.service.keys.is_revoked(caller))
             .ok_or_else(|| refuse("the ticket is not valid, used or expired"))?,
     };
     request.extensions_mut().insert(caller);

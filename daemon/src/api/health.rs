@@ -12,7 +12,8 @@ use utoipa_axum::routes;
 use super::Shared;
 use super::problem::{Problem, Result};
 use crate::metrics::METRICS;
-use crate::sandbox::Error;
+use crate::sandbox::{Caller, Error, Scope};
+use axum::Extension;
 
 pub fn open() -> OpenApiRouter<Shared> {
     OpenApiRouter::new()
@@ -22,7 +23,7 @@ pub fn open() -> OpenApiRouter<Shared> {
 }
 
 pub fn guarded() -> OpenApiRouter<Shared> {
-    OpenApiRouter::new().routes(routes!(metrics))
+    OpenApiRouter::new().routes(routes!(guarded_metrics))
 }
 
 /// Whether the daemon is up
@@ -52,7 +53,12 @@ async fn description() -> impl IntoResponse {
 }
 
 /// Prometheus metrics
-#[utoipa::path(get, path = "/metrics", tag = "daemon", responses((status = 200, description = "The text format", body = String)))]
+#[utoipa::path(get, path = "/metrics", operation_id = "metrics", tag = "daemon", responses((status = 200, description = "The text format", body = String)))]
+async fn guarded_metrics(Extension(caller): Extension<Caller>) -> Result<impl IntoResponse> {
+    caller.need(Scope::Operator)?;
+    metrics().await
+}
+
 pub async fn metrics() -> Result<impl IntoResponse> {
     let text = METRICS.render().map_err(|error| Error::Internal(error.into()))?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))

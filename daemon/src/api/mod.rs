@@ -5,6 +5,7 @@ mod cors;
 mod extract;
 mod files;
 mod health;
+mod keys;
 mod lifecycle;
 mod ndjson;
 mod observe;
@@ -20,7 +21,6 @@ mod sockets;
 mod spec;
 mod tickets;
 
-pub use auth::Keys;
 pub use previews::router as preview_router;
 pub use server::serve;
 pub use tickets::Tickets;
@@ -37,7 +37,6 @@ use crate::sandbox::Service;
 
 pub struct Api {
     pub service: Arc<Service>,
-    pub keys: Keys,
     pub tickets: Tickets,
     /// A preview's URL, with `*` for its token.
     pub preview_url: String,
@@ -58,6 +57,7 @@ fn guarded() -> OpenApiRouter<Shared> {
         sockets::routes(),
         previews::routes(),
         tickets::routes(),
+        keys::routes(),
     ];
     groups.into_iter().fold(health::guarded(), OpenApiRouter::merge)
 }

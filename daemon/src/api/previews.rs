@@ -43,7 +43,7 @@ async fn visit(State(api): State<Shared>, mut request: Request) -> Result<Respon
     let (token, _) = host.and_then(|host| host.split_once('.')).ok_or(Error::PreviewNotFound)?;
     let tunnel = api.service.dial_preview(&token.to_ascii_lowercase()).await?;
     // A client that sends its key with every request must not hand it to the guest.
-    if api.keys.caller(request.headers()).is_ok() {
+    if super::auth::caller(&api.service, request.headers()).is_ok() {
         request.headers_mut().remove(header::AUTHORIZATION);
     }
     *request.uri_mut() =

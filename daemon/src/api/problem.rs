@@ -42,6 +42,16 @@ impl From<Error> for Problem {
         let (status, code, hint) = match &error {
             Error::Invalid(_) => (S::UNPROCESSABLE_ENTITY, "invalid_request", None),
             Error::Policy(error) => (S::UNPROCESSABLE_ENTITY, "invalid_policy", error.hint()),
+            Error::ScopeMissing(_) | Error::SecretNotGranted(_) => (
+                S::FORBIDDEN,
+                "scope_missing",
+                text(
+                    "`blastwall key create` makes a key with the scopes and secrets that you name",
+                ),
+            ),
+            Error::KeyNotFound(_) => {
+                (S::NOT_FOUND, "key_not_found", text("`blastwall key ls` shows the ones that do"))
+            }
             Error::TemplateNotFound { known, .. } => {
                 (S::NOT_FOUND, "template_not_found", Some(format!("these exist: {known}")))
             }

@@ -73,7 +73,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_ticket_works_once_and_not_for_long() {
         let tickets = Tickets::default();
-        let [used, late] = [(); 2].map(|()| tickets.issue(Caller { tenant: "a".into() }).unwrap());
+        let [used, late] = [(); 2].map(|()| tickets.issue(Caller::admin("a")).unwrap());
         assert_eq!(tickets.redeem(&used).unwrap().tenant, "a");
         assert!(tickets.redeem(&used).is_none());
         tokio::time::advance(LIFETIME).await;

@@ -11,7 +11,7 @@ use chrono::Utc;
 
 use super::idempotency::Reserved;
 use super::revive::{Revived, Source};
-use super::{Caller, Error, Idempotency, Result, Service, check, process, view};
+use super::{Caller, Error, Idempotency, Result, Scope, Service, check, process, view};
 use crate::config::Shape;
 use crate::egress::Layer;
 use crate::id::Id;
@@ -46,6 +46,7 @@ impl Service {
         request: CreateSandbox,
         once: Option<Idempotency>,
     ) -> Result<rest::Sandbox> {
+        caller.need(Scope::Sandboxes)?;
         let began = Instant::now();
         let mut settings = self.settings(&request)?;
         let layer = self.egress.compile(&settings.policy)?;
@@ -165,7 +166,7 @@ impl Service {
         if !reserved.repeated || !self.store.sandbox_exists(id).await? {
             return Ok(None);
         }
-        self.inspect(caller, &id.to_string()).await.map(Some)
+        Ok(Some(self.find(caller, &id.to_string()).await?.view()))
     }
 
     pub(super) fn wait(&self, wait_seconds: Option<u64>) -> Result<Duration> {

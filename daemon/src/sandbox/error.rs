@@ -1,7 +1,7 @@
 //! Why a request failed. Each front end maps these once.
 
 use blastwall_protocol::guest::Failure;
-use blastwall_protocol::rest::Ended;
+use blastwall_protocol::rest::{Ended, Scope};
 
 use crate::egress::PolicyError;
 use crate::metrics::label;
@@ -17,6 +17,12 @@ pub enum Error {
     Invalid(String),
     #[error(transparent)]
     Policy(#[from] PolicyError),
+    #[error("this key lacks the scope `{}`", label(.0))]
+    ScopeMissing(Scope),
+    #[error("this key was not granted the secret `{0}`")]
+    SecretNotGranted(String),
+    #[error("key `{0}` does not exist")]
+    KeyNotFound(String),
     #[error("template `{name}` does not exist")]
     TemplateNotFound { name: String, known: String },
     #[error("sandbox `{0}` does not exist")]

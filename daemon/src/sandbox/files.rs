@@ -9,7 +9,7 @@ use blastwall_protocol::rest::{self, Page, WatchEvent};
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
 
-use super::{Caller, Error, Hold, Result, Service, check, view};
+use super::{Caller, Error, Hold, Result, Scope, Service, check, view};
 use crate::limits;
 
 /// A path in a sandbox, and whose rights apply to it.
@@ -28,6 +28,7 @@ pub struct Download {
 impl Service {
     async fn open_file(&self, target: FileTarget<'_>, op: FileOp) -> Result<(Channel, Hold)> {
         let FileTarget { caller, sandbox, path, user } = target;
+        caller.need(Scope::Use)?;
         check::not_empty("path", &path.0, limits::PATH_BYTES)?;
         user.as_ref()
             .map_or(Ok(()), |user| check::not_empty("user", user.as_bytes(), limits::USER_BYTES))?;

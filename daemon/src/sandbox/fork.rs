@@ -6,7 +6,7 @@ use blastwall_protocol::rest::{self, ForkChild};
 use futures::future::join_all;
 
 use super::create::Newborn;
-use super::{Caller, Error, Idempotency, Result, Service, check};
+use super::{Caller, Error, Idempotency, Result, Scope, Service, check};
 use crate::machine::Restore;
 use crate::store::Settings;
 use crate::{fault, limits};
@@ -20,6 +20,7 @@ impl Service {
         request: rest::Fork,
         once: Option<Idempotency>,
     ) -> Result<Vec<Result<rest::Sandbox>>> {
+        caller.need(Scope::Sandboxes)?;
         let count = match (request.count, &request.children) {
             (Some(_), Some(_)) => {
                 return Err(Error::Invalid("give either `count` or `children`".into()));

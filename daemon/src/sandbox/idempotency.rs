@@ -44,6 +44,8 @@ impl Service {
         let Some(Idempotency { key, fingerprint }) = once else {
             return Ok(Reserved { ids: fresh, repeated: false, _turn: None });
         };
+        // Keyed, since the request may hold a secret that could be guessed from a plain digest.
+        let fingerprint = hex::encode(self.vault.derive(&format!("request {fingerprint}")));
         let turn = self.in_flight.turn((caller.tenant.clone(), key.clone())).await;
         let (first, ids) =
             self.store.reserve_ids(&caller.tenant, &key, &fingerprint, &fresh).await?;

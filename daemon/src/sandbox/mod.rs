@@ -4,6 +4,7 @@
 //! each sandbox and makes all changes to it, so a client that leaves never cuts one short.
 
 mod activity;
+mod caller;
 mod check;
 mod create;
 mod deadline;
@@ -12,6 +13,7 @@ mod files;
 mod fork;
 mod handle;
 mod idempotency;
+mod keys;
 mod oversee;
 mod owner;
 mod pause;
@@ -27,9 +29,10 @@ mod view;
 mod watchdog;
 
 pub use activity::Hold;
+pub use caller::{Caller, Scope};
 pub use check::excerpt;
 pub use error::{Error, Result};
 pub use files::{Download, FileTarget};
 pub use idempotency::Idempotency;
 pub use ports::Tunnel;
-pub use service::{Caller, Parts, Service};
+pub use service::{Parts, Service};

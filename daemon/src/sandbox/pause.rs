@@ -12,7 +12,7 @@ use chrono::{DateTime, Utc};
 use super::owner::Owner;
 use super::revive::Source;
 use super::state::{Request, settle};
-use super::{Caller, Result, Service};
+use super::{Caller, Result, Scope, Service};
 use crate::fault;
 use crate::machine::{Keep, Restore};
 use crate::pool::Room;
@@ -23,6 +23,7 @@ const TRANSFER_PATIENCE: Duration = Duration::from_secs(30);
 
 impl Service {
     pub async fn pause(&self, caller: &Caller, id: &str) -> Result<rest::Sandbox> {
+        caller.need(Scope::Sandboxes)?;
         self.change(caller, id, |owner| Box::pin(owner.pause())).await
     }
 
@@ -32,6 +33,7 @@ impl Service {
         id: &str,
         request: rest::ResumeSandbox,
     ) -> Result<rest::Sandbox> {
+        caller.need(Scope::Sandboxes)?;
         let wait = self.wait(request.wait_seconds)?;
         let room = self.live(caller, id).await?.queue_for_room(wait).await?;
         self.change(caller, id, move |owner| Box::pin(owner.resume(request.boot, room))).await

@@ -14,7 +14,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::activity::Activity;
 use super::files::reply;
-use super::{Caller, Error, Hold, Idempotency, Result, Service, check, deadline};
+use super::{Caller, Error, Hold, Idempotency, Result, Scope, Service, check, deadline};
 use crate::id::sha256;
 use crate::store::PreviewRecord;
 
@@ -73,6 +73,7 @@ pub struct PreviewToken {
 
 impl Service {
     pub async fn dial(&self, caller: &Caller, id: &str, port: u16) -> Result<Tunnel> {
+        caller.need(Scope::Use)?;
         self.dial_until(caller, id, port, None).await
     }
 
@@ -115,6 +116,7 @@ impl Service {
         request: rest::CreatePreview,
         once: Option<Idempotency>,
     ) -> Result<PreviewToken> {
+        caller.need(Scope::Use)?;
         check_port(request.port)?;
         let seconds = check::seconds("expires_in_seconds", request.expires_in_seconds)?
             .unwrap_or(DEFAULT_PREVIEW_SECONDS);
@@ -141,7 +143,7 @@ impl Service {
         let preview = preview
             .filter(|preview| preview.expires_at > Utc::now())
             .ok_or(Error::PreviewNotFound)?;
-        let (caller, id) = (Caller { tenant: preview.tenant }, preview.sandbox_id.to_string());
+        let (caller, id) = (Caller::admin(&preview.tenant), preview.sandbox_id.to_string());
         match self.dial_until(&caller, &id, preview.port, Some(preview.expires_at)).await {
             Err(Error::Ended(_) | Error::SandboxNotFound(_)) => Err(Error::PreviewNotFound),
             outcome => outcome,

@@ -15,9 +15,10 @@ use tokio_util::task::TaskTracker;
 
 use super::handle::{Job, Sandbox};
 use super::idempotency::InFlight;
+use super::keys::Keys;
 use super::oversee::Oversight;
 use super::owner::{self, Owner};
-use super::{Error, Result, check, view};
+use super::{Caller, Error, Result, Scope, check, view};
 use crate::config::Config;
 use crate::egress::{Egress, Layer, Layers};
 use crate::id::Id;
@@ -29,12 +30,6 @@ use crate::snapshot::Pinned;
 use crate::store::{Paging, SandboxFilter, SandboxRecord, Store};
 use crate::template::Templates;
 use crate::vault::Vault;
-
-/// Whom a request is made for.
-#[derive(Clone, Debug)]
-pub struct Caller {
-    pub tenant: String,
-}
 
 pub struct Parts {
     pub config: Config,
@@ -50,6 +45,7 @@ pub struct Parts {
 
 pub struct Service {
     parts: Parts,
+    pub keys: Keys,
     pub(super) capacity: Capacity,
     pub(super) in_flight: InFlight,
     live: Mutex<HashMap<Id, Arc<Sandbox>>>,
@@ -78,6 +74,13 @@ impl Found {
         }
     }
 
+    pub fn view(&self) -> rest::Sandbox {
+        match self {
+            Self::Live(sandbox) => view::sandbox(&sandbox.record.borrow()),
+            Self::Ended(record) => view::sandbox(record),
+        }
+    }
+
     pub fn live(self) -> Result<Arc<Sandbox>> {
         match self {
             Self::Live(sandbox) => Ok(sandbox),
@@ -91,6 +94,7 @@ impl Service {
         Arc::new(Self {
             capacity: Capacity::new(&parts.config.capacity),
             parts,
+            keys: Keys::default(),
             in_flight: InFlight::default(),
             live: Mutex::default(),
             changes: TaskTracker::new(),
@@ -196,10 +200,8 @@ impl Service {
     }
 
     pub async fn inspect(&self, caller: &Caller, id: &str) -> Result<rest::Sandbox> {
-        Ok(match self.find(caller, id).await? {
-            Found::Live(sandbox) => view::sandbox(&sandbox.record.borrow()),
-            Found::Ended(record) => view::sandbox(&record),
-        })
+        caller.need(Scope::Read)?;
+        Ok(self.find(caller, id).await?.view())
     }
 
     pub async fn list(
@@ -208,6 +210,7 @@ impl Service {
         filter: &SandboxFilter,
         paging: Paging,
     ) -> Result<Page<rest::Sandbox>> {
+        caller.need(Scope::Read)?;
         let most = limits::LABEL_FILTERS;
         check::require(filter.labels.len() <= most, || {
             format!("`label` is given more than {most} times")
@@ -222,6 +225,7 @@ impl Service {
         id: &str,
         change: rest::UpdateSandbox,
     ) -> Result<rest::Sandbox> {
+        caller.need(Scope::Sandboxes)?;
         check::seconds("ttl_seconds", change.ttl_seconds.flatten())?;
         change.labels.as_ref().map_or(Ok(()), check::labels)?;
         self.change(caller, id, |owner| Box::pin(owner.update(change))).await
@@ -247,6 +251,7 @@ impl Service {
 
     /// Safe to repeat.
     pub async fn destroy(&self, caller: &Caller, id: &str) -> Result<()> {
+        caller.need(Scope::Sandboxes)?;
         match self.find(caller, id).await? {
             Found::Live(sandbox) => end(&sandbox, Cause::User, None).await,
             Found::Ended(_) => Ok(()),
@@ -259,6 +264,7 @@ impl Service {
         caller: &Caller,
         labels: &[(String, Option<String>)],
     ) -> Result<()> {
+        caller.need(Scope::Sandboxes)?;
         check::require(!labels.is_empty(), || {
             "`label` is required, to say which sandboxes to destroy".into()
         })?;
@@ -280,6 +286,7 @@ impl Service {
 
     /// Neither wakes the sandbox nor keeps it awake, so that watching it changes nothing.
     pub async fn metrics(&self, caller: &Caller, id: &str) -> Result<rest::SandboxMetrics> {
+        caller.need(Scope::Read)?;
         let sandbox = self.live(caller, id).await?;
         let running = sandbox.ask(|owner| {
             Box::pin(async { Ok(owner.machine().ok().map(|machine| machine.agent.clone())) })

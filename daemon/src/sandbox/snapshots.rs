@@ -8,7 +8,7 @@ use chrono::Utc;
 use super::owner::Owner;
 use super::revive::Source;
 use super::state::Request;
-use super::{Caller, Error, Idempotency, Result, Service, check, process, view};
+use super::{Caller, Error, Idempotency, Result, Scope, Service, check, process, view};
 use crate::fault;
 use crate::id::Id;
 use crate::machine::{Capture, Keep, Restore};
@@ -24,6 +24,7 @@ impl Service {
         request: rest::CreateSnapshot,
         once: Option<Idempotency>,
     ) -> Result<rest::Snapshot> {
+        caller.need(Scope::Sandboxes)?;
         let rest::CreateSnapshot { name, protected, labels } = request;
         name.as_deref().map_or(Ok(()), |name| check::name("name", name))?;
         check::labels(&labels)?;
@@ -94,6 +95,7 @@ impl Service {
         caller: &Caller,
         reference: &str,
     ) -> Result<rest::Snapshot> {
+        caller.need(Scope::Read)?;
         Ok(self.show_snapshot(self.find_snapshot(caller, reference).await?))
     }
 
@@ -103,6 +105,7 @@ impl Service {
         sandbox: Option<Id>,
         paging: Paging,
     ) -> Result<Page<rest::Snapshot>> {
+        caller.need(Scope::Read)?;
         let records = self.store.snapshots(&caller.tenant, sandbox, view::one_more(paging)).await?;
         Ok(view::page(records, paging, |record| record.id, |record| self.show_snapshot(record)))
     }
@@ -113,6 +116,7 @@ impl Service {
         reference: &str,
         change: rest::UpdateSnapshot,
     ) -> Result<rest::Snapshot> {
+        caller.need(Scope::Sandboxes)?;
         change.labels.as_ref().map_or(Ok(()), check::labels)?;
         let id = self.find_snapshot(caller, reference).await?.id;
         let changed = self.store.change_snapshot(id, |record| {
@@ -126,6 +130,7 @@ impl Service {
 
     /// Sandboxes that came from it keep what they need of it.
     pub async fn delete_snapshot(&self, caller: &Caller, reference: &str) -> Result<()> {
+        caller.need(Scope::Sandboxes)?;
         let id = self.find_snapshot(caller, reference).await?.id;
         if !self.store.delete_snapshot(id).await? {
             self.find_snapshot(caller, &id.to_string()).await?;
@@ -141,6 +146,7 @@ impl Service {
         id: &str,
         request: rest::Rollback,
     ) -> Result<rest::Sandbox> {
+        caller.need(Scope::Sandboxes)?;
         let sandbox = self.live(caller, id).await?;
         let record = self.find_snapshot(caller, &request.snapshot_id).await?;
         let (snapshot_id, taken_from, source) =

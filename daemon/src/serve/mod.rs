@@ -17,7 +17,7 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
-use crate::api::{self, Api, Keys};
+use crate::api::{self, Api};
 use crate::config::{Config, OnShutdown};
 use crate::host::images;
 use crate::sandbox::Service;
@@ -64,10 +64,9 @@ async fn serve(mut unprivileged: Unprivileged, mode: Mode) -> anyhow::Result<()>
     let (url, admin_key) = (unprivileged.url.clone(), std::mem::take(&mut unprivileged.admin_key));
     let preview_url = unprivileged.preview_url.clone();
     let (service, helper, _locks) = assemble(unprivileged).await?;
-    let keys = Keys::load(&service.store, &admin_key).await?;
+    service.load_keys(&admin_key).await?;
     let api = Arc::new(Api {
         service: service.clone(),
-        keys,
         tickets: Default::default(),
         preview_url,
         ready: AtomicBool::new(false),

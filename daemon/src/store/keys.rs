@@ -1,53 +1,59 @@
-//! API keys, of which only hashes are kept, and idempotency keys.
+//! API keys, of which only hashes are kept.
+
+use std::collections::BTreeSet;
 
 use anyhow::Result;
+use blastwall_protocol::rest::Scope;
 use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
 
-use super::{DEFAULT_TENANT, Store};
+use super::{Paging, Store, decode, decode_all};
 use crate::id::Id;
 
-/// The id of the key in the state directory's `admin.key`.
-const ADMIN_KEY_ID: &str = "admin";
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KeyRecord {
+    pub version: u32,
+    pub id: Id,
+    pub tenant: String,
+    pub hash: String,
+    pub scopes: BTreeSet<Scope>,
+    pub secrets: BTreeSet<String>,
+    pub created_at: DateTime<Utc>,
+}
 
 impl Store {
-    pub async fn set_admin_key(&self, hash: &str) -> Result<()> {
-        let sql = "INSERT INTO api_keys VALUES ($1, $2, $3, 'operator', $4)
-                   ON CONFLICT (id) DO UPDATE SET hash = $3, created_at = $4 WHERE api_keys.hash <> $3";
-        let query = sqlx::query(sql).bind(ADMIN_KEY_ID).bind(DEFAULT_TENANT).bind(hash);
-        query.bind(Utc::now().timestamp_millis()).execute(&self.writer).await?;
-        Ok(())
+    pub async fn add_key(&self, record: &KeyRecord) -> Result<()> {
+        sqlx::query("INSERT INTO api_keys VALUES ($1, $2, $3, $4)")
+            .bind(record.id.to_string())
+            .bind(&record.tenant)
+            .bind(&record.hash)
+            .bind(serde_json::to_string(record)?)
+            .execute(&self.writer)
+            .await?;
+        self.flush().await
     }
 
-    /// Each key's hash and tenant.
-    pub async fn api_keys(&self) -> Result<Vec<(String, String)>> {
-        Ok(sqlx::query_as("SELECT hash, tenant FROM api_keys").fetch_all(&self.readers).await?)
+    pub async fn delete_key(&self, id: Id) -> Result<()> {
+        let delete = sqlx::query("DELETE FROM api_keys WHERE id = $1").bind(id.to_string());
+        delete.execute(&self.writer).await?;
+        self.flush().await
     }
 
-    /// Stores `ids` under the key unless it has some. Gives the fingerprint and ids that it has.
-    pub async fn reserve_ids(
-        &self,
-        tenant: &str,
-        key: &str,
-        fingerprint: &str,
-        ids: &[Id],
-    ) -> Result<(String, Vec<Id>)> {
-        let sql = "INSERT INTO idempotency_keys VALUES ($1, $2, $3, $4, $5)
-                   ON CONFLICT (tenant, name) DO UPDATE SET name = $2 RETURNING fingerprint, ids";
-        let query = sqlx::query_as(sql)
-            .bind(tenant)
-            .bind(key)
-            .bind(fingerprint)
-            .bind(serde_json::to_string(ids)?);
-        // All rows, since SQLite commits only once the statement has run to its end.
-        let rows: Vec<(String, String)> =
-            query.bind(Utc::now().timestamp_millis()).fetch_all(&self.writer).await?;
-        let (fingerprint, ids) = rows.into_iter().next().ok_or(sqlx::Error::RowNotFound)?;
-        Ok((fingerprint, serde_json::from_str(&ids)?))
+    pub async fn key(&self, tenant: &str, id: Id) -> Result<Option<KeyRecord>> {
+        let query = sqlx::query_scalar("SELECT record FROM api_keys WHERE tenant = $1 AND id = $2");
+        let query = query.bind(tenant).bind(id.to_string());
+        query.fetch_optional(&self.readers).await?.map(decode).transpose()
     }
 
-    pub async fn forget_idempotency_keys(&self, before: DateTime<Utc>) -> Result<()> {
-        let query = sqlx::query("DELETE FROM idempotency_keys WHERE created_at < $1");
-        query.bind(before.timestamp_millis()).execute(&self.writer).await?;
-        Ok(())
+    pub async fn keys(&self, tenant: &str, paging: Paging) -> Result<Vec<KeyRecord>> {
+        let sql =
+            "SELECT record FROM api_keys WHERE tenant = $1 AND id < $2 ORDER BY id DESC LIMIT $3";
+        let query = sqlx::query_scalar(sql).bind(tenant).bind(paging.bound());
+        decode_all(query.bind(i64::from(paging.limit)).fetch_all(&self.readers).await?)
+    }
+
+    pub async fn all_keys(&self) -> Result<Vec<KeyRecord>> {
+        let query = sqlx::query_scalar("SELECT record FROM api_keys");
+        decode_all(query.fetch_all(&self.readers).await?)
     }
 }

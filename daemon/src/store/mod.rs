@@ -3,6 +3,7 @@
 //! Every commit survives a killed daemon. Those that a client is told are safe are then flushed,
 //! so that they survive a power failure too; a process's record need not outlast its VM.
 
+mod idempotency;
 mod keys;
 mod previews;
 mod processes;
@@ -11,6 +12,7 @@ mod sandboxes;
 mod snapshots;
 mod templates;
 
+pub use keys::KeyRecord;
 pub use previews::PreviewRecord;
 pub use record::*;
 pub use sandboxes::SandboxFilter;

@@ -16,7 +16,7 @@ use super::Process;
 use crate::id::Id;
 use crate::sandbox::files::reply;
 use crate::sandbox::handle::Sandbox;
-use crate::sandbox::{Caller, Error, Result, Service, check};
+use crate::sandbox::{Caller, Error, Result, Scope, Service, check};
 
 /// In order of number, from 1.
 const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT \
@@ -29,6 +29,7 @@ impl Service {
         id: &str,
         process: &str,
     ) -> Result<(Arc<Sandbox>, Arc<Process>)> {
+        caller.need(Scope::Use)?;
         let (found, process) = self.find_process(caller, id, process).await?;
         let sandbox = found.live()?;
         if process.record().pid.is_none() {

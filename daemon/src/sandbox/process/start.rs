@@ -12,7 +12,7 @@ use crate::id::Id;
 use crate::limits;
 use crate::sandbox::handle::Sandbox;
 use crate::sandbox::service::Found;
-use crate::sandbox::{Caller, Error, Idempotency, Result, Service, check, view};
+use crate::sandbox::{Caller, Error, Idempotency, Result, Scope, Service, check, view};
 use crate::store::{Paging, PendingInput, ProcessRecord, RECORD_VERSION};
 
 impl Service {
@@ -24,6 +24,7 @@ impl Service {
         request: rest::Exec,
         once: Option<Idempotency>,
     ) -> Result<Reader> {
+        caller.need(Scope::Use)?;
         let program = validate(&request)?;
         let found = self.find(caller, id).await?;
         let reserved = self.reserve(caller, once, 1).await?;
@@ -126,6 +127,7 @@ impl Service {
         process: &str,
         offsets: [u64; 2],
     ) -> Result<Reader> {
+        caller.need(Scope::Read)?;
         Ok(Reader::new(self.find_process(caller, id, process).await?.1, offsets))
     }
 
@@ -135,6 +137,7 @@ impl Service {
         id: &str,
         process: &str,
     ) -> Result<rest::Process> {
+        caller.need(Scope::Read)?;
         Ok(view::process(self.find_process(caller, id, process).await?.1.record()))
     }
 
@@ -144,6 +147,7 @@ impl Service {
         id: &str,
         paging: Paging,
     ) -> Result<Page<rest::Process>> {
+        caller.need(Scope::Read)?;
         let found = self.find(caller, id).await?;
         let mut records = self.store.processes(found.id(), view::one_more(paging)).await?;
         for record in records.iter_mut().filter(|record| record.exit.is_none()) {

@@ -1,0 +1,37 @@
+//! The ids that each idempotency key was given.
+
+use anyhow::Result;
+use chrono::{DateTime, Utc};
+
+use super::Store;
+use crate::id::Id;
+
+impl Store {
+    /// Stores `ids` under the key unless it has some. Gives the fingerprint and ids that it has.
+    pub async fn reserve_ids(
+        &self,
+        tenant: &str,
+        key: &str,
+        fingerprint: &str,
+        ids: &[Id],
+    ) -> Result<(String, Vec<Id>)> {
+        let sql = "INSERT INTO idempotency_keys VALUES ($1, $2, $3, $4, $5)
+                   ON CONFLICT (tenant, name) DO UPDATE SET name = $2 RETURNING fingerprint, ids";
+        let query = sqlx::query_as(sql)
+            .bind(tenant)
+            .bind(key)
+            .bind(fingerprint)
+            .bind(serde_json::to_string(ids)?);
+        // All rows, since SQLite commits only once the statement has run to its end.
+        let rows: Vec<(String, String)> =
+            query.bind(Utc::now().timestamp_millis()).fetch_all(&self.writer).await?;
+        let (fingerprint, ids) = rows.into_iter().next().ok_or(sqlx::Error::RowNotFound)?;
+        Ok((fingerprint, serde_json::from_str(&ids)?))
+    }
+
+    pub async fn forget_idempotency_keys(&self, before: DateTime<Utc>) -> Result<()> {
+        let query = sqlx::query("DELETE FROM idempotency_keys WHERE created_at < $1");
+        query.bind(before.timestamp_millis()).execute(&self.writer).await?;
+        Ok(())
+    }
+}
