@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use blastwall_protocol::guest::{Channel, Failure, FailureKind, Frame, Identity, Reply, Request};
 
+use crate::confine::Confiner;
 use crate::disk::Disk;
 use crate::failure::{self, from_io};
 use crate::identity::{self, Renewable};
@@ -15,6 +16,7 @@ use crate::{dial, files, severed, trust, usage};
 pub struct Guest {
     pub disk: Disk,
     pub renewable: Renewable,
+    pub confiner: Arc<Confiner>,
     pub processes: Processes,
 }
 
@@ -57,10 +59,12 @@ async fn answer(guest: Arc<Guest>, mut channel: Channel, request: Request) {
         Request::Usage => usage::measure(&guest.disk)
             .map(Reply::Usage)
             .map_err(|error| from_io("measure usage", &error)),
-        Request::Spawn(spawn) => match processes.spawn(&spawn) {
-            Ok(()) => return process::attach(processes, channel, &spawn.id, [0, 0]).await,
-            Err(failure) => Err(failure),
-        },
+        Request::Spawn(spawn) => {
+            match processes.spawn(&spawn, guest.confiner.rules(&spawn.rules)) {
+                Ok(()) => return process::attach(processes, channel, &spawn.id, [0, 0]).await,
+                Err(failure) => Err(failure),
+            }
+        }
         Request::Attach { process, stdout_offset, stderr_offset } => {
             let offsets = [stdout_offset, stderr_offset];
             return process::attach(processes, channel, &process, offsets).await;
@@ -75,8 +79,8 @@ async fn answer(guest: Arc<Guest>, mut channel: Channel, request: Request) {
         Request::Resize { process, size } => {
             processes.find(&process).and_then(|process| process.resize(size)).map(done)
         }
-        Request::File { user, cwd, path, op, .. } => {
-            return files::serve(channel, user, cwd, path, op).await;
+        Request::File { user, cwd, path, op, rules } => {
+            return files::serve(channel, user, cwd, path, op, guest.confiner.rules(&rules)).await;
         }
         Request::Dial { port } => return dial::serve(channel, port).await,
     };

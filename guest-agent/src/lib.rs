@@ -5,6 +5,7 @@
 
 mod account;
 mod boot;
+mod confine;
 mod dial;
 mod disk;
 mod dispatch;
@@ -50,11 +51,13 @@ pub fn run() -> ExitCode {
 
 fn boot_and_serve(cmdline: &str) -> anyhow::Result<()> {
     let cmdline = Cmdline::parse(cmdline)?;
-    let disk = boot::bring_up(&cmdline)?;
+    let (disk, image) = boot::bring_up(&cmdline)?;
+    let confiner = confine::Confiner::new(image, disk.path());
     let renewable = identity::Renewable::install()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _entered = runtime.enter();
-    let guest = Arc::new(Guest { disk, renewable, processes: process::Processes::new()? });
+    let processes = process::Processes::new()?;
+    let guest = Arc::new(Guest { disk, renewable, confiner, processes });
     let mut channels = link::listen(cmdline.medium)?;
     // A task, unlike the future given to `block_on`, is woken without a system call.
     let accepting = tokio::spawn(async move {

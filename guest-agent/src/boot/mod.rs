@@ -6,7 +6,7 @@ pub mod mounts;
 mod network;
 mod root;
 
-use std::fs;
+use std::fs::{self, File};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -32,14 +32,15 @@ pub fn guest_cmdline() -> Option<String> {
     fs::read_to_string("/proc/cmdline").ok().filter(|text| Cmdline::is_ours(text))
 }
 
-pub fn bring_up(cmdline: &Cmdline) -> anyhow::Result<Disk> {
-    let disk = root::enter(cmdline)?;
+/// Returns the root's two layers: the writable disk and the image.
+pub fn bring_up(cmdline: &Cmdline) -> anyhow::Result<(Disk, File)> {
+    let layers = root::enter(cmdline)?;
     network::configure().context("configure the network")?;
     set_inherited_limits().context("set resource limits")?;
     // As on a container host, memory is judged when it is touched. Running out then has one
     // outcome, a kill that the agent can name, and a large process can still fork.
     fs::write("/proc/sys/vm/overcommit_memory", "1").context("allow overcommit")?;
-    Ok(disk)
+    Ok(layers)
 }
 
 /// Set once here, so that starting a process need not.

@@ -2,7 +2,7 @@
 //!
 //! Every path in the image is touched only after the move, so its links resolve inside it.
 
-use std::fs::{self, Metadata};
+use std::fs::{self, File, Metadata};
 use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 
@@ -15,13 +15,14 @@ use crate::disk::Disk;
 
 const RUN_SKELETON_DEPTH: u32 = 4;
 
-pub fn enter(cmdline: &Cmdline) -> anyhow::Result<Disk> {
+pub fn enter(cmdline: &Cmdline) -> anyhow::Result<(Disk, File)> {
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"")?;
     devices::load_modules()?;
     for device in [&cmdline.root, &cmdline.modules, &cmdline.scratch] {
         wait_for(&format!("the disk {}", device.display()), || device.exists().then_some(()))?;
     }
     mount(&cmdline.root, "/image", "erofs", MountFlags::RDONLY, c"")?;
+    let image = File::open("/image").context("open the image")?;
     let disk = Disk::mount(&cmdline.scratch, "/disk")?;
     for directory in ["/disk/upper", "/disk/work"] {
         mounts::make_directory(directory).with_context(|| format!("make {directory}"))?;
@@ -42,7 +43,7 @@ pub fn enter(cmdline: &Cmdline) -> anyhow::Result<Disk> {
     for engine in ["docker", "containers", "containerd"] {
         mounts::bind_directory(&disk.path().join(engine), &format!("/var/lib/{engine}"))?;
     }
-    Ok(disk)
+    Ok((disk, image))
 }
 
 /// The initramfs cannot be unmounted or pivoted, so the new root is put on top of it.

@@ -12,13 +12,15 @@ use rustix::io::Errno;
 use super::entries::Describer;
 use super::peer::Peer;
 use super::temporary::Temporary;
-use super::{invalid, present, tree};
+use super::{invalid, present, rules, tree};
+use crate::confine::Use;
 
 /// The kernel's own limit.
 const MAX_LINKS: usize = 40;
 const SET_ID_BITS: u32 = 0o6000;
 
 pub fn read(peer: &mut Peer, path: &Path) -> io::Result<Reply> {
+    rules::allow(path, Use::Read)?;
     // Checked before opening too, since opening a device can itself have an effect.
     require_regular(&fs::metadata(path)?)?;
     let (mut file, metadata) = open_regular(path)?;
@@ -44,6 +46,7 @@ pub fn open_regular(path: &Path) -> io::Result<(File, Metadata)> {
 }
 
 pub fn write(peer: &mut Peer, path: &Path, mode: Option<u32>) -> io::Result<Reply> {
+    rules::allow(path, Use::Write)?;
     let (path, old) = follow_links(path)?;
     match &old {
         Some(old) => {
@@ -53,13 +56,12 @@ pub fn write(peer: &mut Peer, path: &Path, mode: Option<u32>) -> io::Result<Repl
         }
         None => tree::make_parents(&path)?,
     }
+    if rules::is_lone_file(&path) {
+        return overwrite(peer, &path, mode);
+    }
     let temporary = Temporary::beside(&path)?;
     let mut file = temporary.create_file()?;
-    while let data @ [_, ..] = peer.fill_buf()? {
-        let count = data.len();
-        file.write_all(data)?;
-        peer.consume(count);
-    }
+    receive(peer, &mut file)?;
     let inherited = old.map_or(0o644, |old| {
         if fchown(&file, Some(old.uid()), Some(old.gid())).is_ok() {
             return old.mode();
@@ -72,6 +74,23 @@ pub fn write(peer: &mut Peer, path: &Path, mode: Option<u32>) -> io::Result<Repl
     drop(file);
     temporary.rename_to(&path)?;
     Ok(Reply::Done)
+}
+
+/// For a file that nothing can be put beside.
+fn overwrite(peer: &mut Peer, path: &Path, mode: Option<u32>) -> io::Result<Reply> {
+    let mut file = File::create(path)?;
+    receive(peer, &mut file)?;
+    mode.map_or(Ok(()), |mode| tree::set_mode(path, mode))?;
+    Ok(Reply::Done)
+}
+
+fn receive(peer: &mut Peer, file: &mut File) -> io::Result<()> {
+    while let data @ [_, ..] = peer.fill_buf()? {
+        let count = data.len();
+        file.write_all(data)?;
+        peer.consume(count);
+    }
+    Ok(())
 }
 
 /// Where a write to `path` lands, and what is there now.

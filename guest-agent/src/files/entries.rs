@@ -9,8 +9,9 @@ use std::path::Path;
 use blastwall_protocol::guest::{Entry, EntryKind, GuestPath, Reply};
 
 use super::peer::Peer;
-use super::present;
+use super::{present, rules};
 use crate::account::{group_name, user_name};
+use crate::confine::Use;
 
 /// Remembers names, because each lookup reads a file.
 #[derive(Default)]
@@ -47,6 +48,7 @@ impl Describer {
 }
 
 pub fn stat(path: &Path) -> io::Result<Reply> {
+    rules::allow(path, Use::Inspect)?;
     Ok(Reply::Entry(Describer::default().describe(path, &fs::symlink_metadata(path)?)))
 }
 
@@ -57,6 +59,7 @@ pub fn list(
     mut after: Option<GuestPath>,
     limit: u32,
 ) -> io::Result<Reply> {
+    rules::allow(directory, Use::Read)?;
     let mut describer = Describer::default();
     let mut wanted = limit as usize;
     loop {
@@ -64,7 +67,8 @@ pub fn list(
         let exhausted = names.len() < wanted;
         for name in names {
             let path = directory.join(name.as_path());
-            if let Some(metadata) = present(fs::symlink_metadata(&path))? {
+            let metadata = present(fs::symlink_metadata(&path))?;
+            if let Some(metadata) = metadata.filter(|metadata| !rules::is_cover(metadata)) {
                 peer.send(&Reply::Entry(describer.describe(&path, &metadata)))?;
                 wanted -= 1;
             }

@@ -8,6 +8,7 @@ mod content;
 mod entries;
 mod pack;
 mod peer;
+mod rules;
 mod temporary;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -26,6 +27,7 @@ use tokio::sync::{Semaphore, oneshot};
 
 use self::peer::Peer;
 use crate::account::Account;
+use crate::confine::{Rules, Use};
 use crate::failure;
 
 /// A thread that is stuck in the kernel outlives its channel, so channels do not bound them.
@@ -38,6 +40,7 @@ pub async fn serve(
     cwd: Option<GuestPath>,
     path: GuestPath,
     op: FileOp,
+    rules: Option<Rules>,
 ) {
     let (hand_over, handed) = oneshot::channel();
     let runtime = Handle::current();
@@ -47,8 +50,14 @@ pub async fn serve(
             let _slot = slot;
             let Ok(channel) = handed.blocking_recv() else { return };
             let mut peer = Peer::new(channel, runtime);
-            let last = perform(&mut peer, &user, cwd, &path, op).unwrap_or_else(Reply::Failed);
-            let _ = peer.send(&last);
+            let last = Account::lookup(&user).and_then(|account| {
+                let work = || perform(&mut peer, &account, cwd, &path, op);
+                match &rules {
+                    Some(rules) => rules::confined(rules, work),
+                    None => work(),
+                }
+            });
+            let _ = peer.send(&last.unwrap_or_else(Reply::Failed));
         })
     });
     match started {
@@ -63,13 +72,13 @@ pub async fn serve(
 /// Returns the last reply.
 fn perform(
     peer: &mut Peer,
-    user: &str,
+    account: &Account,
     cwd: Option<GuestPath>,
     given: &GuestPath,
     op: FileOp,
 ) -> Result<Reply, Failure> {
-    let account = Account::lookup(user)?;
-    assume(&account).map_err(|error| failure::from_io(format_args!("act as {user}"), &error))?;
+    let user = &account.name;
+    assume(account).map_err(|error| failure::from_io(format_args!("act as {user}"), &error))?;
     let home = &account.home;
     let base = cwd.map_or_else(|| home.clone(), |cwd| resolve(home, home, &cwd));
     let path = &resolve(home, &base, given);
@@ -91,7 +100,9 @@ fn perform(
             return tree::rename(path, &to).map_err(|error| failure::from_io(doing, &error));
         }
         FileOp::Remove { recursive } => {
-            ("remove", tree::remove(path, recursive).map(|()| Reply::Done))
+            let removed =
+                rules::allow(path, Use::Unlink).and_then(|()| tree::remove(path, recursive));
+            ("remove", removed.map(|()| Reply::Done))
         }
         FileOp::Watch { recursive } => ("watch", watch::watch(peer, path, recursive)),
         FileOp::Pack => ("pack", pack::pack(peer, path)),

@@ -12,11 +12,13 @@ use tar::{Builder, EntryType, Header};
 
 use super::entries::Describer;
 use super::peer::Peer;
-use super::{content, invalid, present, tree};
+use super::{content, invalid, present, rules, tree};
+use crate::confine::Use;
 
 const NAME_FIELD: usize = 100;
 
 pub fn pack(peer: &mut Peer, path: &Path) -> io::Result<Reply> {
+    rules::allow(path, Use::Read)?;
     let metadata = fs::metadata(path)?;
     if !metadata.is_dir() && !metadata.is_file() {
         return Err(invalid("it is neither a directory nor a regular file"));

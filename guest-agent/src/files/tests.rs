@@ -65,7 +65,7 @@ impl Host {
     async fn start(&mut self, path: &str, op: FileOp) -> Channel {
         let (ours, theirs) = self.pair().await;
         let cwd = Some(GuestPath::new(self.directory.path()));
-        serve(theirs, self.uid.to_string(), cwd, GuestPath::new(path), op).await;
+        serve(theirs, self.uid.to_string(), cwd, GuestPath::new(path), op, None).await;
         ours
     }
 

@@ -12,10 +12,12 @@ use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, Timespec, Timestamps, openat, 
 use rustix::io::Errno;
 
 use super::temporary::{Temporary, is_temporary};
-use super::{at, entries, invalid, present};
+use super::{at, entries, invalid, present, rules};
+use crate::confine::Use;
 
 /// Visits all below `root`, parents first, by their paths relative to it. It enters a directory
-/// when `visit` returns true, and passes over what vanishes meanwhile and our own temporaries.
+/// when `visit` returns true, and passes over what is hidden, what vanishes meanwhile and our own
+/// temporaries.
 pub fn walk(
     root: &Path,
     mut visit: impl FnMut(&Path, &Metadata) -> io::Result<bool>,
@@ -32,7 +34,8 @@ pub fn walk(
         let path = entry.path();
         let relative = path.strip_prefix(root).unwrap_or(&path);
         let mut step = || {
-            let Some(metadata) = present(entry.metadata())? else { return Ok(None) };
+            let metadata = present(entry.metadata())?.filter(|found| !rules::is_cover(found));
+            let Some(metadata) = metadata else { return Ok(None) };
             let enter = visit(relative, &metadata)? && metadata.is_dir();
             if enter { present(fs::read_dir(&path)) } else { Ok(None) }
         };
@@ -42,6 +45,7 @@ pub fn walk(
 }
 
 pub fn make_all(directory: &Path) -> io::Result<()> {
+    rules::allow_directory(directory)?;
     let missing: Vec<_> = directory.ancestors().take_while(|path| !path.is_dir()).collect();
     for path in missing.into_iter().rev() {
         match DirBuilder::new().mode(0o755).create(path) {
@@ -59,6 +63,7 @@ pub fn make_parents(path: &Path) -> io::Result<()> {
 
 /// An existing directory keeps its mode.
 pub fn make_dir(path: &Path, mode: Option<u32>) -> io::Result<Reply> {
+    rules::allow_directory(path)?;
     make_parents(path)?;
     match DirBuilder::new().mode(mode.unwrap_or(0o755) & 0o777).create(path) {
         Ok(()) => mode.map_or(Ok(()), |mode| set_mode(path, mode))?,
@@ -80,6 +85,8 @@ pub fn set_mtime(path: &Path, seconds: i64) -> io::Result<()> {
 }
 
 pub fn rename(from: &Path, to: &Path) -> io::Result<Reply> {
+    rules::allow(from, Use::Unlink)?;
+    rules::allow(to, Use::Unlink)?;
     let metadata = fs::symlink_metadata(from)?;
     make_parents(to)?;
     match fs::rename(from, to) {

@@ -13,7 +13,8 @@ use tar::{Archive, Entry, EntryType};
 
 use super::peer::Peer;
 use super::temporary::Temporary;
-use super::{at, invalid, present, tree};
+use super::{at, invalid, present, rules, tree};
+use crate::confine::Use;
 
 /// The library holds an entry's long names and extensions in memory.
 const MAX_HEADER_BYTES: usize = 1024 * 1024;
@@ -75,12 +76,15 @@ impl Target {
         if kind == Directory {
             return self.add_directory(path, mode, mtime);
         }
+        rules::allow(&path, Use::Unlink)?;
         let temporary = Temporary::beside(&path)?;
         if matches!(kind, Symlink | Link) {
             let nameless = || invalid("the link has no target");
             let target = entry.link_name()?.ok_or_else(nameless)?;
             if kind == Link {
-                fs::hard_link(self.locate(&target)?.ok_or_else(nameless)?, temporary.path())?;
+                let original = self.locate(&target)?.ok_or_else(nameless)?;
+                rules::allow(&original, Use::Write)?;
+                fs::hard_link(original, temporary.path())?;
                 return temporary.rename_to(&path);
             }
             symlink(target, temporary.path())?;
@@ -97,6 +101,7 @@ impl Target {
     }
 
     fn add_directory(&mut self, path: PathBuf, mode: u32, mtime: i64) -> io::Result<()> {
+        rules::allow_directory(&path)?;
         match present(fs::symlink_metadata(&path))? {
             None => fs::create_dir(&path)?,
             Some(existing) if existing.is_dir() => {}

@@ -18,7 +18,8 @@ use tokio::net::unix::pipe;
 
 use super::peer::Peer;
 use super::temporary::is_temporary;
-use super::{present, tree};
+use super::{present, rules, tree};
+use crate::confine::Use;
 
 const KINDS: [(ReadFlags, ChangeKind); 6] = [
     (ReadFlags::CREATE, ChangeKind::Created),
@@ -32,6 +33,7 @@ const ROOT_GONE: ReadFlags =
     ReadFlags::DELETE_SELF.union(ReadFlags::MOVE_SELF).union(ReadFlags::IGNORED);
 
 pub fn watch(peer: &mut Peer, root: &Path, recursive: bool) -> io::Result<Reply> {
+    rules::allow(root, Use::Read)?;
     let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
     let inotify = {
         let _runtime = peer.runtime().enter();
@@ -98,6 +100,9 @@ impl Watcher<'_> {
             return Ok(());
         }
         let path = directory.join(name);
+        if rules::allow(&self.root.join(&path), Use::Inspect).is_err() {
+            return Ok(());
+        }
         if kind == ChangeKind::MovedTo && self.upload_cookie == Some(event.cookie()) {
             report(peer, ChangeKind::Created, &path)?;
             report(peer, ChangeKind::Modified, &path)?;

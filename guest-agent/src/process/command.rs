@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use blastwall_protocol::guest::{Ending, Program, Spawn};
 
 use crate::account::Account;
+use crate::confine::{Use, View, unenforceable};
 use crate::failure::from_io;
 use crate::sys::{Candidate, SpawnError, Step};
 use crate::trust;
@@ -97,10 +98,25 @@ impl Command {
             }
             Step::Execute => format!("run {program}"),
             Step::Clone | Step::Session => "start a process".to_owned(),
+            Step::Walls => return not_started(unenforceable(cause)),
             Step::Credentials => "switch to the user".to_owned(),
             Step::Directory => format!("enter the directory {}", as_path(&self.cwd).display()),
         };
         not_started(from_io(doing, &cause))
+    }
+
+    /// Nothing unless a hidden path is why `step` failed.
+    pub fn explain_hidden(&self, step: Step, view: &View) -> Option<Ending> {
+        let cwd = as_path(&self.cwd);
+        let (doing, path) = match step {
+            Step::Directory => (format!("enter the directory {}", cwd.display()), cwd.to_owned()),
+            Step::Execute => {
+                let mut paths = self.candidates.iter().map(|each| cwd.join(as_path(&each.path)));
+                (format!("run {}", self.program), paths.find(|path| path.exists())?)
+            }
+            _ => return None,
+        };
+        view.allow(&path, Use::Read).err().map(|refusal| not_started(from_io(doing, &refusal)))
     }
 }
 

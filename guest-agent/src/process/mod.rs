@@ -30,6 +30,7 @@ use self::input::Input;
 use self::output::Backlog;
 use self::reaper::Reaper;
 use self::stdio::Endpoint;
+use crate::confine::Rules;
 use crate::failure::{self, from_io};
 
 const MAX_UNRELEASED: usize = 512;
@@ -76,7 +77,7 @@ impl Processes {
     }
 
     /// Does nothing if the id is known. A program that cannot start is a process that has exited.
-    pub fn spawn(&self, spawn: &Spawn) -> Result<(), Failure> {
+    pub fn spawn(&self, spawn: &Spawn, rules: Option<Rules>) -> Result<(), Failure> {
         let mut table = self.table.lock();
         if table.contains_key(&spawn.id) {
             return Ok(());
@@ -86,7 +87,7 @@ impl Processes {
             return Err(failure::new(FailureKind::NoSpace, message));
         }
         let process =
-            supervise::start(spawn, &self.workload, &self.reaper).unwrap_or_else(|ending| {
+            supervise::start(spawn, rules, &self.workload, &self.reaper).unwrap_or_else(|ending| {
                 let exit = Some(Exit { ending, duration_ms: 0 });
                 Arc::new(Process {
                     pid: None,

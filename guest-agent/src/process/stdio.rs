@@ -42,17 +42,20 @@ impl ChildEnds {
 }
 
 impl Stdio {
-    pub fn open(spawn: &Spawn, uid: u32) -> io::Result<Self> {
+    /// `null` takes the place of the agent's own `/dev/null`.
+    pub fn open(spawn: &Spawn, uid: u32, null: Option<&OwnedFd>) -> io::Result<Self> {
         match spawn.terminal {
             Some(size) => Self::terminal(size, uid),
-            None => Self::pipes(spawn.open_stdin, uid),
+            None => Self::pipes(spawn.open_stdin, uid, null),
         }
     }
 
-    fn pipes(open_stdin: bool, uid: u32) -> io::Result<Self> {
+    fn pipes(open_stdin: bool, uid: u32, null: Option<&OwnedFd>) -> io::Result<Self> {
         let (stdin, input) = if open_stdin {
             let (reader, writer) = pipe(uid)?;
             (reader, Some(endpoint(writer, Interest::WRITABLE)?))
+        } else if let Some(null) = null {
+            (null.try_clone()?, None)
         } else {
             (File::open("/dev/null")?.into(), None)
         };

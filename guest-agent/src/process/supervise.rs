@@ -23,6 +23,7 @@ use super::reaper::Reaper;
 use super::stdio::{ChildEnds, Endpoint, Stdio};
 use super::{Controls, Process};
 use crate::account::Account;
+use crate::confine::{Rules, Subject};
 use crate::failure::from_io;
 use crate::sys::{self, Launch};
 
@@ -44,13 +45,18 @@ struct Supervisor {
 
 pub fn start(
     spawn: &Spawn,
+    rules: Option<Rules>,
     workload: &Arc<Workload>,
     reaper: &Reaper,
 ) -> Result<Arc<Process>, Ending> {
     let failed = |doing, error| not_started(from_io(doing, &error));
     let account = Account::lookup(&spawn.user).map_err(not_started)?;
     let command = Command::new(spawn, &account)?;
-    let stdio = Stdio::open(spawn, account.uid).map_err(|error| failed("open stdio", error))?;
+    let confinement = rules.map(|rules| rules.prepare(Subject::Command));
+    let (confinement, lease) = confinement.transpose().map_err(not_started)?.unzip();
+    let null = confinement.as_ref().map(|confinement| &confinement.null);
+    let stdio =
+        Stdio::open(spawn, account.uid, null).map_err(|error| failed("open stdio", error))?;
     let cgroup = workload.take().map_err(|error| failed("make a cgroup", error))?;
     let started = Instant::now();
     let spawned = sys::spawn(&Launch {
@@ -64,13 +70,16 @@ pub fn start(
         stdio: stdio.child.descriptors(),
         terminal: stdio.terminal.is_some(),
         cgroup: cgroup.directory(),
+        walls: confinement.as_ref().map(|confinement| &confinement.walls),
     });
     let give_back = workload.clone().give_back(cgroup.clone());
     let pid = match spawned {
         Ok(pid) => pid,
         Err(error) => {
             tokio::spawn(give_back);
-            return Err(command.explain(error));
+            let view = confinement.as_ref().map(|confinement| &confinement.view);
+            let hidden = view.and_then(|view| command.explain_hidden(error.step, view));
+            return Err(hidden.unwrap_or_else(|| command.explain(error)));
         }
     };
     let input = stdio.input.map(|sink| Input::open(sink, stdio.terminal.is_some()));
@@ -94,7 +103,9 @@ pub fn start(
     let exit = reaper.exit_of(pid);
     tokio::spawn(async move {
         supervisor.run(exit).await;
+        // No confined process can leave its cgroup, so after this none is left.
         give_back.await;
+        drop(lease);
     });
     Ok(process)
 }

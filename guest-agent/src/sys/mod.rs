@@ -4,6 +4,7 @@
 
 mod interface;
 mod spawn;
+mod walls;
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
@@ -13,6 +14,7 @@ use tokio::io::unix::AsyncFd;
 
 pub use interface::Interface;
 pub use spawn::{Candidate, Launch, SpawnError, Step, spawn};
+pub use walls::{Reach, Walls, change_mount, unshare_mounts};
 
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;

@@ -10,6 +10,8 @@ use std::{io, ptr};
 
 use rustix::process::Pid;
 
+use super::Walls;
+
 const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
@@ -35,12 +37,14 @@ pub struct Launch<'a> {
     /// Makes standard input the controlling terminal.
     pub terminal: bool,
     pub cgroup: BorrowedFd<'a>,
+    pub walls: Option<&'a Walls>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
     Clone,
     Session,
+    Walls,
     Credentials,
     Directory,
     Execute,
@@ -134,6 +138,11 @@ fn enter(launch: &Launch) -> Result<(), SpawnError> {
         let (mask, old) = (&raw const no_signals, ptr::null_mut::<u64>());
         let unblocked = syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, mask, old, 8_usize);
         check(Step::Session, unblocked)?;
+        if let Some(walls) = launch.walls {
+            walls.enter().map_err(|cause| SpawnError { step: Step::Walls, cause })?;
+            // The directory or the program could be named through one of the agent's descriptors.
+            check(Step::Walls, syscall(libc::SYS_close_range, 3, u32::MAX, 0))?;
+        }
         check(Step::Credentials, syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()))?;
         check(Step::Credentials, syscall(libc::SYS_setgid, launch.gid))?;
         check(Step::Credentials, syscall(libc::SYS_setuid, launch.uid))?;

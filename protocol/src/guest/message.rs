@@ -59,6 +59,16 @@ pub enum Request {
     Dial { port: u16 },
 }
 
+impl Request {
+    pub(super) fn has_rules(&self) -> bool {
+        match self {
+            Self::Spawn(spawn) => spawn.rules.iter().any(PathRules::limits),
+            Self::File { rules, .. } => rules.iter().any(PathRules::limits),
+            _ => false,
+        }
+    }
+}
+
 pub const MAX_STDIN_WRITE: usize = 256 * 1024;
 
 /// What makes a clone differ from its siblings.
@@ -101,6 +111,12 @@ pub struct PathRules {
     /// The template's directory. Without one, the home of `base_user`, whoever runs the command.
     pub base: Option<GuestPath>,
     pub base_user: String,
+}
+
+impl PathRules {
+    pub fn limits(&self) -> bool {
+        self.writable.is_some() || !self.hidden.is_empty()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
