@@ -6,8 +6,8 @@
 source "$(dirname -- "$0")/../../images/lib.sh"
 
 readonly PACKAGES=(
-    ca-certificates curl e2fsprogs git iproute2 kmod netbase nftables openssl procps python3
-    python3-pytest python3-websockets strace tini tmux util-linux
+    ca-certificates curl e2fsprogs git iproute2 kmod netbase nftables npm openssl procps python3
+    python3-h2 python3-pytest python3-websockets strace tini tmux util-linux
 )
 
 begin_isolated "$@"

@@ -8,6 +8,8 @@ import threading
 from pathlib import Path
 
 from . import content, namespaces
+from .company_proxy import CompanyProxy
+from .http2 import Http2
 from .namespaces import NEIGHBOUR
 from .resolver import Resolver
 from .wait import until
@@ -26,6 +28,9 @@ BANNER = b"SSH-2.0-test\r\n"
 HOST_TRUSTED_PORT = 8443
 # Its certificate comes from a CA that nobody trusts.
 UNTRUSTED_PORT = 9443
+HTTP2_PORT = 7443
+# On OTHER.
+PROXY_PORT = 3128
 HOST_TRUST_STORE = Path("/etc/ssl/certs/ca-certificates.crt")
 
 
@@ -53,6 +58,8 @@ class Outside:
             *self.neighbour.call(self._site, NEIGHBOUR),
             self.neighbour.call(_Server, self, (NEIGHBOUR, 853), _Banner),
             self.neighbour.call(_Datagrams, self, 443),
+            _Server(self, (WEB, HTTP2_PORT), Http2, self._tls(self.company, "h2")),
+            _Server(self, (OTHER, PROXY_PORT), CompanyProxy),
             *(server for address in (WEB, OTHER, UNLISTED) for server in self._site(address)),
         ]
         for server in self._servers:
@@ -70,6 +77,7 @@ class Outside:
         self.requests = []
         self.server_names = []
         self.datagrams = []
+        self.tunnels = []
         self.proceed = threading.Event()
         self.answers = {}
         for resolver in (self.resolver, self.host_resolver, self.neighbour_resolver):
@@ -123,8 +131,9 @@ class Outside:
             _Server(self, (address, BANNER_PORT), _Banner),
         ]
 
-    def _tls(self, authority):
+    def _tls(self, authority, protocol="http/1.1"):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.set_alpn_protocols([protocol])
         context.load_cert_chain(authority.certificate, authority.key)
         context.sni_callback = lambda _socket, name, _context: self.server_names.append(name)
         return context

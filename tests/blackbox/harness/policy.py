@@ -1,5 +1,6 @@
 """Requests made from a guest, and the secrets, keys and approvals that govern them."""
 
+import base64
 import json
 import secrets
 import shlex
@@ -49,6 +50,10 @@ def curl(sandbox, *requests, each=""):
 
 def bearer(variable="TOKEN"):
     return f'-H "Authorization: Bearer ${variable}"'
+
+
+def basic(credentials):
+    return base64.b64encode(credentials.encode()).decode()
 
 
 def graphql(body):

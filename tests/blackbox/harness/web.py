@@ -142,7 +142,7 @@ class Web(http.server.SimpleHTTPRequestHandler):
             self._reply(b"", {"WWW-Authenticate": 'Basic realm="git"'}, 401)
             return
         environment = tier.environment(
-            self.directory,
+            self.server.outside.files,
             GIT_CONFIG_NOSYSTEM=1,
             GIT_PROJECT_ROOT=self.directory,
             GIT_HTTP_EXPORT_ALL=1,
