@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::client::Client;
 use crate::failure::hinted;
-use crate::{console, policy_file};
+use crate::{console, text_file};
 
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/blastwall";
 
@@ -30,7 +30,7 @@ impl UserConfig {
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        let config = policy_file::read_text(path).and_then(|text| policy_file::toml(&text));
+        let config = text_file::read(path).and_then(|text| text_file::toml(&text));
         config.with_context(|| format!("cannot use {}", path.display()))
     }
 
@@ -135,7 +135,7 @@ impl StateDir {
 
     fn read(&self, name: &str) -> Result<String> {
         let path = self.path.join(name);
-        let text = policy_file::read_text(&path);
+        let text = text_file::read(&path);
         Ok(text.with_context(|| format!("cannot read {}", path.display()))?.trim().to_owned())
     }
 }

@@ -9,10 +9,18 @@ use anyhow::{Context, Result};
 use bytes::Bytes;
 use chrono::{DateTime, SecondsFormat, TimeDelta, Utc};
 use futures::Stream;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::stdio;
+use rustix::termios::{OutputModes, isatty, tcgetattr};
 use serde::Serialize;
+use tokio::sync::RwLock;
+
+/// A command's input and output share the terminal. A prompt has it alone.
+pub static TERMINAL: RwLock<()> = RwLock::const_new(());
+
+/// One very long cell must not widen every other row.
+const MAX_PADDING: usize = 200;
 
 /// The reader has gone, as `head` does. That ends a command without a message.
 #[derive(Debug, thiserror::Error)]
@@ -48,7 +56,14 @@ pub fn note(kind: &str, text: impl AsRef<str>) {
 
 /// Writes a line to stderr. A failure to do so has nowhere to be reported.
 pub fn say(text: impl AsRef<str>) {
-    let _ = write(stdio::stderr(), format!("{}\n", escape(text.as_ref())).as_bytes());
+    let modes = tcgetattr(stdio::stderr());
+    let is_raw = modes.is_ok_and(|modes| !modes.output_modes.contains(OutputModes::OPOST));
+    let end = if is_raw { "\r\n" } else { "\n" };
+    let _ = write(stdio::stderr(), format!("{}{end}", escape(text.as_ref())).as_bytes());
+}
+
+pub fn print_lines(text: &str) -> Result<()> {
+    text.lines().try_for_each(print)
 }
 
 pub fn print(line: &str) -> Result<()> {
@@ -65,7 +80,7 @@ pub fn print_json_line(value: &impl Serialize) -> Result<()> {
 }
 
 /// JSON itself escapes only the ASCII controls.
-fn json(serialized: &str) -> String {
+pub fn json(serialized: &str) -> String {
     let mut text = String::new();
     for c in serialized.chars().chain(['\n']) {
         if c != '\n' && steers_terminal(c) {
@@ -78,7 +93,7 @@ fn json(serialized: &str) -> String {
 }
 
 /// Names and values, without the empty ones.
-pub fn print_fields<const N: usize>(fields: [(&str, String); N]) -> Result<()> {
+pub fn print_fields(fields: impl IntoIterator<Item = (&'static str, String)>) -> Result<()> {
     let known = fields.into_iter().filter(|(_, value)| !value.is_empty());
     print_table(&known.map(|(name, value)| [format!("{name}:"), value]).collect::<Vec<_>>())
 }
@@ -89,7 +104,8 @@ pub fn print_table<const N: usize>(rows: &[[String; N]]) -> Result<()> {
 
 fn table<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
     let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| escape(&row[column]).chars().count()).max().unwrap_or(0)
+        let widest = rows.iter().map(|row| escape(&row[column]).chars().count()).max();
+        widest.unwrap_or(0).min(MAX_PADDING)
     });
     let line = |row: &[String; N]| {
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("{:width$}", escape(cell)));
@@ -121,6 +137,7 @@ pub fn wire_name(value: impl Serialize) -> String {
 
 /// Writes exact bytes on another thread, so that a slow reader does not delay signal handling.
 pub async fn write_raw(fd: BorrowedFd<'static>, bytes: Bytes) -> Result<()> {
+    let _shared = if isatty(fd) { Some(TERMINAL.read().await) } else { None };
     tokio::task::spawn_blocking(move || write(fd, &bytes)).await?
 }
 
@@ -140,9 +157,9 @@ pub fn read_stdin() -> impl Stream<Item = io::Result<Bytes>> + Send + 'static {
     let (sender, mut receiver) = tokio::sync::mpsc::channel(16);
     tokio::task::spawn_blocking(move || {
         let (fd, mut buffer) = (stdio::stdin(), vec![0; 64 << 10]);
+        let read = if isatty(fd) { read_keys } else { read_bytes };
         loop {
-            let chunk = match blocking(fd, PollFlags::IN, || rustix::io::read(fd, &mut buffer[..]))
-            {
+            let chunk = match blocking(fd, PollFlags::IN, || read(fd, &mut buffer)) {
                 Ok(0) => return,
                 Ok(length) => Ok(Bytes::copy_from_slice(&buffer[..length])),
                 Err(error) => Err(io::Error::from(error)),
@@ -154,6 +171,19 @@ pub fn read_stdin() -> impl Stream<Item = io::Result<Bytes>> + Send + 'static {
         }
     });
     futures::stream::poll_fn(move |context| receiver.poll_recv(context))
+}
+
+fn read_bytes(fd: BorrowedFd<'_>, buffer: &mut [u8]) -> Result<usize, Errno> {
+    rustix::io::read(fd, buffer)
+}
+
+/// Never waits within the read, where it would take the keys that answer a prompt.
+fn read_keys(fd: BorrowedFd<'_>, buffer: &mut [u8]) -> Result<usize, Errno> {
+    let _shared = TERMINAL.blocking_read();
+    match poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::default()))? {
+        0 => Err(Errno::AGAIN),
+        _ => read_bytes(fd, buffer),
+    }
 }
 
 /// Some parents, Node.js among them, hand down descriptors in non-blocking mode.

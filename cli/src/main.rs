@@ -7,13 +7,17 @@ mod connection;
 mod console;
 mod doctor;
 mod failure;
+mod held;
 mod options;
+mod plan;
 mod policy_file;
 mod private_daemon;
 mod process;
+mod secret_value;
 mod serve;
 mod setup;
 mod signals;
+mod text_file;
 mod transfer;
 
 use std::process::ExitCode;
@@ -22,8 +26,8 @@ use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 
 use commands::{
-    cp, create, exec, files, fork, forward, inspect, kill, lifecycle, logs, ls, preview, ps, rm,
-    run, shell, snapshot, stdin,
+    approval, cp, create, events, exec, files, fork, forward, inspect, key, kill, lifecycle, logs,
+    ls, policy, preview, ps, receipt, rm, run, secret, shell, snapshot, stdin,
 };
 use process::PLATFORM_FAILED;
 
@@ -55,7 +59,7 @@ enum Command {
     /// Run a command in a new sandbox, then destroy the sandbox
     Run(Box<run::Args>),
     /// Create a sandbox and print its id
-    Create(create::Args),
+    Create(Box<create::Args>),
     /// List sandboxes
     #[command(visible_alias = "list")]
     Ls(ls::Args),
@@ -95,6 +99,18 @@ enum Command {
     Update(lifecycle::Update),
     /// Destroy sandboxes
     Rm(rm::Args),
+    /// Print what happened in a sandbox, also after it has ended
+    Events(events::Args),
+    /// Sum up a sandbox: its commands, the hosts it tried, and what it used
+    Receipt(receipt::Args),
+    /// Check, store, apply and suggest policies
+    Policy(policy::Args),
+    /// Store the credentials that sandboxes use without seeing them
+    Secret(secret::Args),
+    /// List and answer what policies hold
+    Approval(approval::Args),
+    /// Make, list and revoke API keys
+    Key(key::Args),
 }
 
 fn main() -> ExitCode {
@@ -118,7 +134,7 @@ fn main() -> ExitCode {
         Err(error) if error.is::<console::Closed>() => signals::exit_code(signals::PIPE),
         Err(error) => {
             failure::report(&error);
-            if wraps_command { PLATFORM_FAILED } else { 1 }
+            if wraps_command { process::failure_code(&error) } else { 1 }
         }
     })
 }
@@ -129,7 +145,7 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Serve(args) => Ok(serve::main(args)),
         Command::Doctor(args) => doctor::main(args),
         Command::Run(args) => block_on(run::main(*args)),
-        Command::Create(args) => block_on(create::main(args)),
+        Command::Create(args) => block_on(create::main(*args)),
         Command::Ls(args) => block_on(ls::main(args)),
         Command::Inspect(args) => block_on(inspect::main(args)),
         Command::Exec(args) => block_on(exec::main(args)),
@@ -149,6 +165,12 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Rollback(args) => block_on(lifecycle::roll_back(args)),
         Command::Update(args) => block_on(lifecycle::update(args)),
         Command::Rm(args) => block_on(rm::main(args)),
+        Command::Events(args) => block_on(events::main(args)),
+        Command::Receipt(args) => block_on(receipt::main(args)),
+        Command::Policy(args) => block_on(policy::main(args)),
+        Command::Secret(args) => block_on(secret::main(args)),
+        Command::Approval(args) => block_on(approval::main(args)),
+        Command::Key(args) => block_on(key::main(args)),
     }
 }
 

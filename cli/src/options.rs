@@ -1,14 +1,12 @@
 //! Flags that several commands share, and the parsers of their values.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use blastwall_protocol::rest::{CreateSandbox, Exec, Policy};
+use blastwall_protocol::rest::{CreateSandbox, Exec, FilesystemPolicy};
 
 use crate::failure::hinted;
-use crate::policy_file;
 use crate::process::{self, DetachKey, Streams};
 
 pub type Pair = (String, String);
@@ -51,29 +49,14 @@ pub struct SandboxOptions {
     /// Disk space, in MiB or with a unit [default: 10G]
     #[arg(long, value_name = "SIZE", value_parser = mebibytes)]
     disk: Option<u32>,
-    /// Let the sandbox reach a name, *.wildcard, HOST:PORT, address range or @set (repeatable)
-    #[arg(long, value_name = "RULE")]
-    allow: Vec<String>,
-    /// Refuse a destination even where a rule allows it (repeatable)
-    #[arg(long, value_name = "RULE")]
-    deny: Vec<String>,
-    /// Policy file in TOML or JSON, to which --allow and --deny add
-    #[arg(long, value_name = "FILE")]
-    policy: Option<PathBuf>,
     /// Label the sandbox (repeatable)
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = label)]
     label: Vec<Pair>,
 }
 
 impl SandboxOptions {
-    pub fn request(self) -> Result<CreateSandbox> {
-        let mut policy = self.policy.as_deref().map(policy_file::read).transpose()?;
-        if !(self.allow.is_empty() && self.deny.is_empty()) {
-            let egress = &mut policy.get_or_insert_with(Policy::default).egress;
-            egress.allow.extend(self.allow.into_iter().map(Into::into));
-            egress.deny.extend(self.deny.into_iter().map(Into::into));
-        }
-        Ok(CreateSandbox {
+    pub fn request(self) -> CreateSandbox {
+        CreateSandbox {
             template: self.template,
             snapshot_id: self.snapshot,
             boot: self.boot,
@@ -81,9 +64,26 @@ impl SandboxOptions {
             memory_mib: self.memory,
             disk_mib: self.disk,
             labels: self.label.into_iter().collect(),
-            policy,
             ..CreateSandbox::default()
-        })
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct FilesystemOptions {
+    /// Let nothing in the sandbox be changed but this path (repeatable)
+    #[arg(long, value_name = "PATH")]
+    writable: Vec<String>,
+    /// Let this path in the sandbox be neither read nor changed (repeatable)
+    #[arg(long, value_name = "PATH")]
+    hidden: Vec<String>,
+}
+
+impl FilesystemOptions {
+    pub fn rules(self) -> Option<FilesystemPolicy> {
+        let writable = (!self.writable.is_empty()).then_some(self.writable);
+        let rules = FilesystemPolicy { writable, hidden: self.hidden };
+        (rules != FilesystemPolicy::default()).then_some(rules)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::BytesMut;
+use reqwest::header::ACCEPT;
 use reqwest::{RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
@@ -10,7 +11,8 @@ use tokio::time::timeout;
 use super::{ApiError, Client};
 
 /// Four missed keepalives.
-const SILENCE_LIMIT: Duration = Duration::from_secs(60);
+pub(super) const SILENCE_LIMIT: Duration = Duration::from_secs(60);
+const NDJSON: &str = "application/x-ndjson";
 const MAX_LINE: usize = 16 << 20;
 
 /// For the next thing from a stream on which the daemon sends keepalives.
@@ -25,8 +27,14 @@ pub struct Lines {
 
 impl Lines {
     pub async fn open(client: &Client, request: RequestBuilder) -> Result<Self, ApiError> {
-        let request = request.header(reqwest::header::ACCEPT, "application/x-ndjson");
-        Ok(Self { answer: unless_silent(client.send(request)).await??, buffer: BytesMut::new() })
+        let answer = unless_silent(client.send(request.header(ACCEPT, NDJSON))).await??;
+        Ok(Self { answer, buffer: BytesMut::new() })
+    }
+
+    /// For a request that starts a command.
+    pub async fn submit(client: &Client, request: RequestBuilder) -> Result<Self, ApiError> {
+        let answer = client.submit(request.header(ACCEPT, NDJSON)).await?;
+        Ok(Self { answer, buffer: BytesMut::new() })
     }
 
     /// `None` when the answer has ended whole.

@@ -2,12 +2,14 @@
 
 mod lines;
 mod output;
+mod policies;
 mod processes;
 mod sandboxes;
 mod socket;
 
 pub use lines::{Lines, unless_silent};
 pub use output::Output;
+pub use policies::{Verdict, named};
 pub use processes::process_route;
 pub use socket::{Socket, text_message};
 
@@ -66,6 +68,14 @@ impl ApiError {
     pub fn status(&self) -> Option<u16> {
         match self {
             Self::Refused(problem) => Some(problem.status),
+            _ => None,
+        }
+    }
+
+    /// The place in a policy that was refused.
+    pub fn field(&self) -> Option<&str> {
+        match self {
+            Self::Refused(problem) => problem.field.as_deref(),
             _ => None,
         }
     }

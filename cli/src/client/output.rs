@@ -83,17 +83,20 @@ impl<'a> Output<'a> {
 
     async fn connect(&self) -> Result<Lines, ApiError> {
         let (client, sandbox, [stdout, stderr]) = (self.client, self.sandbox, self.offsets);
-        let request = match &self.source {
-            Source::Process(process) => client
-                .request(Method::GET, &process_route(sandbox, process, "output"))
-                .query(&[("stdout_offset", stdout), ("stderr_offset", stderr)])
-                .query(&[("follow", self.follow)]),
-            Source::Unstarted { exec, idempotency_key } => client
-                .request(Method::POST, &format!("sandboxes/{sandbox}/exec"))
-                .header("Idempotency-Key", idempotency_key)
-                .json(exec),
-        };
-        Lines::open(client, request).await
+        match &self.source {
+            Source::Process(process) => {
+                let request = client
+                    .request(Method::GET, &process_route(sandbox, process, "output"))
+                    .query(&[("stdout_offset", stdout), ("stderr_offset", stderr)])
+                    .query(&[("follow", self.follow)]);
+                Lines::open(client, request).await
+            }
+            Source::Unstarted { exec, idempotency_key } => {
+                let request = client.request(Method::POST, &format!("sandboxes/{sandbox}/exec"));
+                let request = request.header("Idempotency-Key", idempotency_key).json(exec);
+                Lines::submit(client, request).await
+            }
+        }
     }
 
     fn admit(&mut self, event: OutputEvent) -> Option<OutputEvent> {

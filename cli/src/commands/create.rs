@@ -9,6 +9,7 @@ use super::lifecycle::mention_boot;
 use crate::connection::Connection;
 use crate::console;
 use crate::options::{self, Pair, SandboxOptions, Ttl};
+use crate::plan::PolicyOptions;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  id=$(blastwall create --ttl 1h --allow example.com)")]
@@ -31,6 +32,8 @@ pub struct Args {
     #[command(flatten)]
     sandbox: SandboxOptions,
     #[command(flatten)]
+    policy: PolicyOptions,
+    #[command(flatten)]
     connection: Connection,
 }
 
@@ -41,7 +44,7 @@ enum Expiry {
 }
 
 pub async fn main(args: Args) -> Result<u8> {
-    let mut request = args.sandbox.request()?;
+    let mut request = args.sandbox.request();
     request.ttl_seconds = args.ttl.map(|ttl| ttl.0);
     request.on_expiry = args.on_expiry.map(|action| match action {
         Expiry::Destroy => OnExpiry::Destroy,
@@ -49,7 +52,8 @@ pub async fn main(args: Args) -> Result<u8> {
     });
     request.idle_pause_seconds = args.idle_pause.map(options::whole_seconds);
     request.env = args.env.into_iter().collect();
-    let sandbox = args.connection.client().await?.create(&request).await?;
+    let plan = args.policy.plan(request)?;
+    let sandbox = plan.create(&args.connection.client().await?).await?.sandbox;
     mention_boot(&sandbox);
     if args.json { console::print_json(&sandbox) } else { console::print(&sandbox.id) }?;
     Ok(0)

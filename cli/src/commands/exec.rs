@@ -5,7 +5,8 @@ use blastwall_protocol::rest::ExitReason;
 
 use crate::connection::Connection;
 use crate::console;
-use crate::options::CommandOptions;
+use crate::held::Watch;
+use crate::options::{CommandOptions, FilesystemOptions};
 use crate::process::{self, Owner};
 use crate::signals::Signals;
 
@@ -29,11 +30,14 @@ pub struct Args {
     #[command(flatten)]
     command: CommandOptions,
     #[command(flatten)]
+    filesystem: FilesystemOptions,
+    #[command(flatten)]
     connection: Connection,
 }
 
 pub async fn main(args: Args) -> Result<u8> {
     let mut exec = args.command.request()?;
+    exec.filesystem = args.filesystem.rules();
     let client = args.connection.client().await?;
     let id = client.resolve(&args.id).await?;
     if !args.detach {
@@ -42,7 +46,7 @@ pub async fn main(args: Args) -> Result<u8> {
         return Ok(outcome.code());
     }
     exec.open_stdin = args.command.interactive;
-    let process = client.spawn(&id, &exec).await?;
+    let process = Watch::new(&client, &id, &exec, false).during(client.spawn(&id, &exec)).await?;
     let failure = process.exit.as_ref().filter(|exit| exit.reason == ExitReason::FailedToStart);
     if args.command.json {
         console::print_json(&process)?;

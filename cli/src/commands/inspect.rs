@@ -1,7 +1,9 @@
 //! `blastwall inspect`.
 
 use anyhow::{Context, Result};
-use blastwall_protocol::rest::Sandbox;
+use blastwall_protocol::rest::{
+    CommandPolicy, EgressDefault, EgressMode, EgressRule, Ended, FilesystemPolicy, Policy, Sandbox,
+};
 
 use crate::connection::Connection;
 use crate::console::{self, time, wire_name};
@@ -32,12 +34,9 @@ pub async fn main(args: Args) -> Result<u8> {
 }
 
 fn print(sandbox: Sandbox) -> Result<()> {
-    let ended = sandbox.ended.map(|ended| {
-        let (reason, cause) = (wire_name(ended.reason), wire_name(ended.cause));
-        let detail = ended.detail.map(|detail| format!(": {detail}")).unwrap_or_default();
-        format!("{}, {reason}, caused by the {cause}{detail}", time(ended.at))
-    });
-    let egress = sandbox.policy.egress;
+    let ended = sandbox.ended.map(|ended| format!("{}, {}", time(ended.at), ending(&ended)));
+    let Policy { egress, commands, filesystem, secrets, .. } = sandbox.policy;
+    let has_command_rules = commands != CommandPolicy::default();
     console::print_fields([
         ("Id", sandbox.id),
         ("State", wire_name(sandbox.state)),
@@ -59,10 +58,42 @@ fn print(sandbox: Sandbox) -> Result<()> {
         ("Ended", ended.unwrap_or_default()),
         ("Labels", show_labels(&sandbox.labels)),
         ("Allow", if egress.allow.is_empty() { "nothing".into() } else { rules(&egress.allow) }),
+        ("Ask", rules(&egress.ask)),
         ("Deny", rules(&egress.deny)),
+        (
+            "All else",
+            match (egress.mode, egress.default) {
+                (EgressMode::Observe, _) => "is let through, and recorded".into(),
+                (_, EgressDefault::Ask) => "is held for an approval".into(),
+                (_, EgressDefault::Deny) => String::new(),
+            },
+        ),
+        (
+            "Commands",
+            if has_command_rules {
+                "judged; see `policy show --sandbox`".into()
+            } else {
+                String::new()
+            },
+        ),
+        ("Writable", writable(&filesystem).unwrap_or_default()),
+        ("Hidden", filesystem.hidden.join(", ")),
+        ("Secrets", show_labels(&secrets)),
     ])
 }
 
-fn rules(rules: &[blastwall_protocol::rest::EgressRule]) -> String {
+pub fn ending(ended: &Ended) -> String {
+    let (reason, cause) = (wire_name(ended.reason), wire_name(ended.cause));
+    let detail = ended.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
+    format!("{reason}, caused by the {cause}{detail}")
+}
+
+/// `None` when all is.
+pub fn writable(rules: &FilesystemPolicy) -> Option<String> {
+    let paths = rules.writable.as_ref()?;
+    Some(if paths.is_empty() { "nothing".to_owned() } else { paths.join(", ") })
+}
+
+fn rules(rules: &[EgressRule]) -> String {
     rules.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
 }

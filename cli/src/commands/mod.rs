@@ -1,20 +1,29 @@
 //! The client commands. Each has its `Args`, and a `main` that returns the exit code.
 
+pub mod approval;
+mod check;
 pub mod cp;
 pub mod create;
+pub mod events;
 pub mod exec;
 pub mod files;
 pub mod fork;
 pub mod forward;
 pub mod inspect;
+pub mod key;
 pub mod kill;
 pub mod lifecycle;
+mod listing;
 pub mod logs;
 pub mod ls;
+pub mod policy;
 pub mod preview;
 pub mod ps;
+pub mod receipt;
+mod records;
 pub mod rm;
 pub mod run;
+pub mod secret;
 pub mod shell;
 pub mod snapshot;
 pub mod stdin;

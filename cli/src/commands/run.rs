@@ -8,15 +8,17 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use blastwall_protocol::rest::{CreateSandbox, Isolation, Sandbox};
+use blastwall_protocol::rest::Isolation;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::lifecycle::mention_boot;
+use super::records::Records;
 use crate::client::{ApiError, Client};
 use crate::connection::{Connection, Target};
 use crate::console::note;
 use crate::failure::hinted;
 use crate::options::{CommandOptions, SandboxOptions, Vmm};
+use crate::plan::{Created, Plan, PolicyOptions};
 use crate::private_daemon::{self, PrivateDaemon, PrivateOptions};
 use crate::process::{self, Outcome, Owner};
 use crate::signals::{Signals, exit_code};
@@ -36,10 +38,12 @@ Examples:
   blastwall run -- python3 -c 'print(6 * 7)'
   blastwall run --dir . --allow '*.example.com' --timeout 10m -c 'make && make test'
   blastwall run -- sort < names.txt
-  blastwall run -it -- bash
+  blastwall run -it --ask -- bash
+  blastwall run --secret TOKEN@api.example.com -- ./deploy.sh
+  blastwall run --learn policy.toml -- pip install requests
 
 Exits with the command's own code, or 124 on timeout, 125 when Blastwall failed, 126 when the
-command cannot be run, 127 when it is not found, and 128+N on signal N.";
+command cannot be run or is denied, 127 when it is not found, and 128+N on signal N.";
 
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
@@ -51,6 +55,10 @@ pub struct Args {
     command: CommandOptions,
     #[command(flatten)]
     sandbox: SandboxOptions,
+    #[command(flatten)]
+    policy: PolicyOptions,
+    #[command(flatten)]
+    records: Records,
     #[command(flatten)]
     private: PrivateOptions,
     #[command(flatten)]
@@ -68,7 +76,7 @@ pub async fn main(args: Args) -> Result<u8> {
 
 async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemon>) -> Result<u8> {
     let mut exec = args.command.request()?;
-    let mut request = args.sandbox.request()?;
+    let mut request = args.sandbox.request();
     let lease = Lease { timeout: args.command.timeout, started: Cell::new(None) };
     request.ttl_seconds = Some(Some(lease.length().as_secs()));
     if let Some(dir) = &args.dir {
@@ -76,9 +84,16 @@ async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemo
         let cwd = exec.cwd.map(|cwd| Path::new(PROJECT).join(cwd).display().to_string());
         exec.cwd = Some(cwd.unwrap_or(PROJECT.to_owned()));
     }
+    let mut plan = args.policy.plan(request)?;
+    plan.check(&exec)?;
+    plan.defer_filesystem = args.dir.is_some();
+    args.records.check()?;
+    if args.records.learns() {
+        plan.observe();
+    }
 
     let (target, mut attempts) = (args.connection.target()?, 0);
-    let (client, sandbox) = loop {
+    let (client, Created { sandbox, filesystem }) = loop {
         let client = match &target {
             Target::Configured(client) => client.clone(),
             Target::Local(state) => {
@@ -93,8 +108,8 @@ async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemo
         };
         attempts += 1;
         let joined = matches!(target, Target::Local(_)) && daemon.is_none();
-        match create(&client, &request, signals).await {
-            Ok(Ok(sandbox)) => break (client, sandbox),
+        match create(&client, &plan, signals).await {
+            Ok(Ok(created)) => break (client, created),
             // Another run's private daemon can exit just after it was found.
             Ok(Err(error))
                 if joined && attempts < JOIN_ATTEMPTS && has_left(&client, &error).await => {}
@@ -104,6 +119,7 @@ async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemo
     };
 
     mention_boot(&sandbox);
+    exec.filesystem = filesystem.clone();
     let work = async {
         if daemon.is_none() {
             check_foreign_daemon(&args.private, &client, sandbox.isolation)?;
@@ -126,11 +142,14 @@ async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemo
         result = work => result,
         never = keep_alive(&client, &sandbox.id, &lease) => match never {},
     };
-    match result {
-        Ok(Outcome::Detached) => leave(&client, &sandbox.id, &lease).await?,
-        _ => destroy(&client, &sandbox.id).await,
+    let ends = !matches!(result, Ok(Outcome::Detached));
+    if ends {
+        destroy(&client, &sandbox.id, &plan).await;
+    } else {
+        leave(&client, &sandbox.id, &lease).await?;
     }
-    result.map(Outcome::code)
+    let written = args.records.write(&client, &sandbox.id, filesystem, ends).await;
+    result.map(|outcome| if written { outcome.code() } else { process::PLATFORM_FAILED })
 }
 
 struct Lease {
@@ -161,15 +180,15 @@ async fn leave(client: &Client, id: &str, lease: &Lease) -> Result<()> {
 /// Hanging up would not cancel a create, so after a signal its answer is awaited and destroyed.
 async fn create(
     client: &Client,
-    request: &CreateSandbox,
+    plan: &Plan,
     signals: &mut Signals,
-) -> Result<Result<Sandbox>, i32> {
-    let mut creating = pin!(client.create(request));
+) -> Result<Result<Created>, i32> {
+    let mut creating = pin!(plan.create(client));
     let interrupted = signals.race(&mut creating).await;
     if interrupted.is_err() {
         note("note", "waiting for the sandbox so as to destroy it; press Ctrl-C again to leave");
         match signals.race(timeout(CLEANUP_LIMIT, creating)).await {
-            Ok(Ok(Ok(sandbox))) => destroy(client, &sandbox.id).await,
+            Ok(Ok(Ok(created))) => destroy(client, &created.sandbox.id, plan).await,
             Ok(Ok(Err(_))) => {}
             _ => note("warning", "the sandbox is left to expire"),
         }
@@ -192,8 +211,10 @@ async fn keep_alive(client: &Client, id: &str, lease: &Lease) -> Infallible {
     }
 }
 
-async fn destroy(client: &Client, id: &str) {
-    let cause = match timeout(CLEANUP_LIMIT, client.destroy(id)).await {
+async fn destroy(client: &Client, id: &str, plan: &Plan) {
+    let destroyed = timeout(CLEANUP_LIMIT, client.destroy(id)).await;
+    plan.discard_secrets(client).await;
+    let cause = match destroyed {
         Ok(Ok(())) => return,
         Ok(Err(error)) => error.to_string(),
         Err(_) => "the daemon did not answer".to_owned(),

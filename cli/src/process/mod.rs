@@ -22,11 +22,13 @@ use reqwest::Method;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::client::{Client, Output, process_route};
+use crate::client::{ApiError, Client, Output, process_route};
 use crate::console;
+use crate::held::Watch;
 use crate::signals::{self, Signals};
 
 pub const PLATFORM_FAILED: u8 = 125;
+const NOT_PERMITTED: u8 = 126;
 /// What a command gets to clean up in, after a signal.
 const GRACE: Duration = Duration::from_secs(3);
 /// So that a command which ignores signals cannot hold the terminal.
@@ -90,14 +92,26 @@ pub async fn run(
     owner: Owner,
     signals: &mut Signals,
 ) -> Result<Outcome> {
+    let held = Watch::new(client, sandbox, &exec, owner != Owner::Other);
     if exec.pty.is_none() || streams.json || !std::io::stdin().is_terminal() {
-        return pipe(client, sandbox, exec, streams, owner, signals).await.map(Outcome::Ended);
+        let piped = pipe(client, sandbox, exec, streams, owner, signals, &held);
+        return held.during(piped).await.map(Outcome::Ended);
     }
-    let process = match signals.race(client.spawn(sandbox, &exec)).await {
-        Ok(process) => process?,
-        Err(signal) => return Ok(Outcome::Ended(signals::exit_code(signal))),
-    };
-    join(client, (sandbox, &process), Some(&exec), streams.detach_key, owner, signals).await
+    held.during(async {
+        let process = match signals.race(client.spawn(sandbox, &exec)).await {
+            Ok(process) => process?,
+            Err(signal) => return Ok(Outcome::Ended(signals::exit_code(signal))),
+        };
+        join(client, (sandbox, &process), Some(&exec), streams.detach_key, owner, signals).await
+    })
+    .await
+}
+
+/// The exit code for a command that did not get to its own ending.
+pub fn failure_code(error: &anyhow::Error) -> u8 {
+    let refusal = error.downcast_ref::<ApiError>();
+    let by_policy = refusal.is_some_and(|r| r.is("command_denied") || r.is("command_not_approved"));
+    if by_policy { NOT_PERMITTED } else { PLATFORM_FAILED }
 }
 
 /// Says what the user should know of an ending, and returns the exit code for this client.
@@ -114,6 +128,7 @@ async fn pipe(
     streams: Streams,
     owner: Owner,
     signals: &mut Signals,
+    held: &Watch<'_>,
 ) -> Result<u8> {
     exec.open_stdin = input::is_wanted(streams.interactive);
     let process = Process { client, sandbox, id: watch::Sender::new(None) };
@@ -135,6 +150,10 @@ async fn pipe(
         tokio::select! {
             biased;
             signal = signals.next() => {
+                // There is no process to signal yet, and hanging up withdraws the request.
+                if held.holds_command() && process.id.borrow().is_none() {
+                    return Ok(signals::exit_code(signal));
+                }
                 received += 1;
                 if owner != Owner::Other {
                     if stopped_by.is_some() {

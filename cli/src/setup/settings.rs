@@ -14,7 +14,7 @@ use super::Args;
 use crate::connection::DEFAULT_STATE_DIR;
 use crate::failure::hinted;
 use crate::options::Vmm;
-use crate::{console, policy_file};
+use crate::{console, text_file};
 
 pub struct Settings {
     pub listen: SocketAddr,
@@ -45,8 +45,8 @@ impl Settings {
     pub fn establish(args: &Args) -> Result<Self> {
         let (path, exists) = (&args.config, args.config.exists());
         let unusable = || format!("cannot use {}", path.display());
-        let text = if exists { policy_file::read_text(path) } else { Ok(String::new()) };
-        let stored: Keys = text.and_then(|text| policy_file::toml(&text)).with_context(unusable)?;
+        let text = if exists { text_file::read(path) } else { Ok(String::new()) };
+        let stored: Keys = text.and_then(|text| text_file::toml(&text)).with_context(unusable)?;
         let wanted = Keys {
             listen: args.listen.unwrap_or(stored.listen),
             state_dir: args.state_dir.as_ref().unwrap_or(&stored.state_dir).clone(),
