@@ -60,6 +60,13 @@ impl Name {
         let name = self.0.as_bytes();
         psl::suffix(name).is_some_and(|suffix| suffix.is_known() && suffix.as_bytes() == name)
     }
+
+    /// The suffix, this name or one above it, under which a company hosts its customers' content.
+    pub fn shared_suffix(&self) -> Option<&str> {
+        let suffix = psl::suffix(self.0.as_bytes())?;
+        let start = self.0.len() - suffix.as_bytes().len();
+        (suffix.typ() == Some(psl::Type::Private)).then(|| &self.0[start..])
+    }
 }
 
 /// The forms that `inet_aton` reads as part of an address.

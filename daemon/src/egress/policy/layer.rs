@@ -1,158 +1,179 @@
-//! Decisions, as pure functions. Each layer judges alone and the strictest answer stands, so no layer
-//! can widen another.
+//! One party's policy, compiled, and what it alone says about a name or a connection.
 
-use std::iter;
-use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use blastwall_protocol::rest::{BlockedReason, EgressPolicy, EgressRule};
+use blastwall_protocol::rest::{EgressDefault, EgressMode, EgressPolicy, EgressRule};
 
-use super::index::{Index, Purpose, Sets};
-use super::rule::PolicyError;
-use crate::egress::address;
+use super::index::{Index, Purpose, Sets, Tally};
+pub use super::judge::{Decision, Judge, Layers, Lookup, Refusal};
+use super::reading::Width;
+use super::request_rule::RequestRule;
+use super::requests::Requests;
+use super::rule::{PolicyError, clip, trim};
 use crate::egress::name::{Host, Name};
 
-/// One party's compiled policy.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Layer {
-    /// `None` limits nothing. Only the operator's layer can say that.
-    allow: Option<Index>,
-    deny: Index,
+    pub(super) allow: List,
+    pub(super) ask: List,
+    pub(super) deny: List,
+    fallback: Fallback,
 }
 
-/// The layers of one sandbox, below the operator's.
-#[derive(Clone, Debug)]
-pub struct Layers {
-    pub ceilings: Vec<Arc<Layer>>,
-    pub sandbox: Arc<Layer>,
+#[derive(Debug, Default)]
+pub(super) struct List {
+    pub hosts: Index,
+    pub requests: Requests,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Refusal {
-    pub reason: BlockedReason,
-    pub rule: Option<Arc<str>>,
+/// What becomes of that which no rule names.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Fallback {
+    #[default]
+    Deny,
+    Ask,
+    Observe,
+    /// Only the operator's layer can say that.
+    Allow,
 }
 
-impl From<BlockedReason> for Refusal {
-    fn from(reason: BlockedReason) -> Refusal {
-        Refusal { reason, rule: None }
-    }
-}
-
-/// How to answer the lookup of an allowed name.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Lookup {
-    /// A rule names it, so nothing is sent until the guest connects.
-    Local,
-    /// Only `*` allows it, so the guest is told whether it exists.
-    Upstream,
-}
-
-enum Verdict<'a> {
-    Pass,
-    Unlisted,
+/// One layer's answer, with the rule behind it. From the mildest to the strictest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Verdict<'a> {
+    Pass(Option<&'a Arc<str>>),
+    Observed,
+    Held(Option<&'a Arc<str>>),
+    /// The rule needs something of the body that is not there.
+    Unjudged(&'a Arc<str>),
+    /// With the rule that would match but for its `only_secrets`.
+    Unlisted(Option<&'a Arc<str>>),
     Denied(&'a Arc<str>),
 }
 
 impl Layer {
     /// A layer that allows nothing.
     pub fn closed() -> Arc<Layer> {
-        Arc::new(Layer { allow: Some(Index::default()), deny: Index::default() })
+        Arc::default()
     }
 
     pub fn of(policy: &EgressPolicy, sets: &Sets) -> Result<Layer, PolicyError> {
-        let hosts = |rules: &[EgressRule]| -> Vec<String> {
-            let host = |rule: &EgressRule| match rule {
-                EgressRule::Host(host) => host.clone(),
-                EgressRule::Request(_) => String::new(),
-            };
-            rules.iter().map(host).collect()
-        };
-        Layer::compile(Some(&hosts(&policy.allow)), &hosts(&policy.deny), sets)
+        Ok(Layer {
+            allow: List::compile("egress.allow", &policy.allow, Purpose::Allow, sets)?,
+            ask: List::compile("egress.ask", &policy.ask, Purpose::Select, sets)?,
+            deny: List::compile("egress.deny", &policy.deny, Purpose::Select, sets)?,
+            fallback: match (policy.mode, policy.default) {
+                (EgressMode::Observe, _) => Fallback::Observe,
+                (EgressMode::Enforce, EgressDefault::Ask) => Fallback::Ask,
+                (EgressMode::Enforce, EgressDefault::Deny) => Fallback::Deny,
+            },
+        })
     }
 
-    pub(in crate::egress) fn compile(
+    /// The operator's layer. Without `allow`, it limits only what it denies.
+    pub fn compile(
         allow: Option<&[String]>,
         deny: &[String],
         sets: &Sets,
     ) -> Result<Layer, PolicyError> {
-        let allow = allow.map(|rules| Index::compile("egress.allow", rules, Purpose::Allow, sets));
-        Ok(Layer {
-            allow: allow.transpose()?,
-            deny: Index::compile("egress.deny", deny, Purpose::Select, sets)?,
-        })
+        let rules = |texts: &[String]| texts.iter().map(EgressRule::from).collect();
+        let policy = EgressPolicy {
+            allow: rules(allow.unwrap_or_default()),
+            deny: rules(deny),
+            ..EgressPolicy::default()
+        };
+        let fallback = if allow.is_some() { Fallback::Deny } else { Fallback::Allow };
+        Ok(Layer { fallback, ..Layer::of(&policy, sets)? })
     }
 
-    fn verdict<'a>(
-        &'a self,
-        denial: Option<&'a Arc<str>>,
-        allows: impl FnOnce(&Index) -> bool,
-    ) -> Verdict<'a> {
-        match denial {
-            Some(rule) => Verdict::Denied(rule),
-            None if self.allow.as_ref().is_none_or(allows) => Verdict::Pass,
-            None => Verdict::Unlisted,
+    pub(super) fn fallback(&self) -> Verdict<'static> {
+        match self.fallback {
+            Fallback::Deny => Verdict::Unlisted(None),
+            Fallback::Ask => Verdict::Held(None),
+            Fallback::Observe => Verdict::Observed,
+            Fallback::Allow => Verdict::Pass(None),
         }
+    }
+
+    /// `Held` stands for any name whose traffic may have to wait for an approval.
+    pub(super) fn lookup(&self, name: &Name) -> Verdict<'_> {
+        let (allow, ask) = (&self.allow, &self.ask);
+        if let Some(rule) = self.deny.hosts.find(&Host::Name(name.clone()), None) {
+            Verdict::Denied(rule)
+        } else if ask.hosts.has_any_name() || ask.names(name) {
+            Verdict::Held(None)
+        } else if allow.has_any_name() || allow.names(name) {
+            Verdict::Pass(None)
+        } else if ask.has_any_name() && self.fallback != Fallback::Observe {
+            Verdict::Held(None)
+        } else {
+            self.fallback()
+        }
+    }
+
+    pub(super) fn connection(&self, host: &Host, port: u16) -> Verdict<'_> {
+        // `*` never opens an address, but whoever denies or asks for `*` means everything.
+        let deny = &self.deny.hosts;
+        if let Some(rule) = deny.find(host, Some(port)).or(deny.any_name_on(port)) {
+            return Verdict::Denied(rule);
+        }
+        if let Some(rule) = self.ask.hosts.find(host, Some(port)) {
+            return Verdict::Held(Some(rule));
+        }
+        let opening = (self.allow.hosts.find(host, Some(port)))
+            .or_else(|| self.allow.requests.naming(host, port))
+            .or_else(|| self.ask.requests.naming(host, port));
+        let verdict = opening.map_or(self.fallback(), |rule| Verdict::Pass(Some(rule)));
+        match self.ask.hosts.any_name_on(port) {
+            Some(rule) => verdict.max(Verdict::Held(Some(rule))),
+            None => verdict,
+        }
+    }
+
+    pub(super) fn sees_requests(&self, host: &Host, port: u16) -> bool {
+        let lists = [&self.allow, &self.ask, &self.deny];
+        lists.iter().any(|list| !list.requests.roots_of(host, port).is_empty())
     }
 }
 
-/// Every layer that has a say in a decision.
-#[derive(Clone, Copy)]
-pub struct Judge<'a> {
-    pub operator: &'a Layer,
-    pub layers: &'a Layers,
-}
-
-impl<'a> Judge<'a> {
-    pub fn lookup(self, name: &Name) -> Result<Lookup, Refusal> {
-        let host = Host::Name(name.clone());
-        self.strictest(|layer| {
-            let allows = |allow: &Index| allow.has_any_name() || allow.names(name);
-            layer.verdict(layer.deny.find(&host, None), allows)
-        })?;
-        let mut layers = self.ceilings().chain([&*self.layers.sandbox]);
-        let named = layers.any(|layer| layer.allow.as_ref().is_some_and(|allow| allow.names(name)));
-        Ok(if named { Lookup::Local } else { Lookup::Upstream })
-    }
-
-    pub fn connection(self, host: &Host, port: u16) -> Result<(), Refusal> {
-        self.strictest(|layer| {
-            // `*` never allows a literal, but whoever denies `*` means everything.
-            let denial = layer.deny.find(host, Some(port)).or(layer.deny.any_name_on(port));
-            layer.verdict(denial, |allow| allow.find(host, Some(port)).is_some())
-        })
-    }
-
-    /// Judges an address that an allowed host led to. Only `deny` ranges apply.
-    pub fn address(self, to: SocketAddr) -> Result<(), Refusal> {
-        let forms = [Some(to.ip()), address::wrapped(to.ip()).map(IpAddr::V4)];
-        self.strictest(|layer| {
-            let denies = |ip: &IpAddr| layer.deny.find(&Host::Literal(*ip), Some(to.port()));
-            layer.verdict(forms.iter().flatten().find_map(denies), |_| true)
-        })
-    }
-
-    fn ceilings(self) -> impl Iterator<Item = &'a Layer> {
-        iter::once(self.operator).chain(self.layers.ceilings.iter().map(Arc::as_ref))
-    }
-
-    /// `NotAllowed` comes last, so it always means that one more `allow` rule would do.
-    fn strictest(self, ask: impl Fn(&'a Layer) -> Verdict<'a>) -> Result<(), Refusal> {
-        let own = ask(&self.layers.sandbox);
-        if let Verdict::Denied(rule) = own {
-            return Err(Refusal { reason: BlockedReason::Denied, rule: Some(rule.clone()) });
-        }
-        for ceiling in self.ceilings() {
-            let rule = match ask(ceiling) {
-                Verdict::Pass => continue,
-                Verdict::Unlisted => None,
-                Verdict::Denied(rule) => Some(rule.clone()),
+impl List {
+    fn compile(
+        list: &str,
+        rules: &[EgressRule],
+        purpose: Purpose,
+        sets: &Sets,
+    ) -> Result<List, PolicyError> {
+        let allows = purpose == Purpose::Allow;
+        let mut hosts = Index::default();
+        let mut requests = Requests::new(if allows { Width::Narrow } else { Width::Wide });
+        let mut tally = Tally::new(purpose, sets);
+        for (position, rule) in rules.iter().enumerate() {
+            let added = match rule {
+                EgressRule::Host(host) => {
+                    tally.expand(host).map(|rules| hosts.add(&rules, purpose))
+                }
+                EgressRule::Request(request) => tally.expand(&request.host).and_then(|hosts| {
+                    let parsed = RequestRule::parse(request, allows)?;
+                    requests.add(&hosts, &parsed, &name_of(rule))
+                }),
             };
-            return Err(Refusal { reason: BlockedReason::AboveCeiling, rule });
+            added.map_err(|fault| fault.in_rule(list, position, &rule.to_string()))?;
         }
-        match own {
-            Verdict::Pass => Ok(()),
-            Verdict::Unlisted | Verdict::Denied(_) => Err(BlockedReason::NotAllowed.into()),
-        }
+        Ok(List { hosts, requests })
     }
+
+    /// Whether a rule other than `*` covers `name` on some port.
+    pub fn names(&self, name: &Name) -> bool {
+        self.hosts.names(name) || self.requests.roots.names(name)
+    }
+
+    fn has_any_name(&self) -> bool {
+        self.hosts.has_any_name() || self.requests.roots.has_any_name()
+    }
+}
+
+/// One short line, fit for a header, a log and a terminal.
+pub(super) fn name_of(rule: &EgressRule) -> String {
+    let text = rule.to_string();
+    let words = text.split(|c: char| c.is_whitespace() || c.is_control()).map(trim);
+    clip(&words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" "))
 }

@@ -1,4 +1,4 @@
-//! The syntax of one rule, and the errors that explain it.
+//! The syntax of a host rule, and the errors that explain it.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -7,7 +7,8 @@ use ipnet::{IpNet, Ipv4Net};
 
 use crate::egress::name::Name;
 
-const MAX_RULE_BYTES: usize = 1024;
+pub(super) const MAX_RULE_BYTES: usize = 1024;
+const MAX_QUOTED_CHARACTERS: usize = 300;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Pattern {
@@ -26,23 +27,53 @@ pub struct Rule {
     pub text: Arc<str>,
 }
 
+/// What is wrong with a value, before it is known where the value stands.
+#[derive(Debug)]
+pub(super) struct Fault {
+    cause: String,
+    hint: Option<String>,
+}
+
+impl Fault {
+    pub fn new(cause: impl Into<String>) -> Fault {
+        Fault { cause: cause.into(), hint: None }
+    }
+
+    pub fn hint(self, hint: impl Into<String>) -> Fault {
+        Fault { hint: Some(hint.into()), ..self }
+    }
+
+    /// Names the entry of a rule's own list that is at fault.
+    pub fn about(self, key: &str, entry: &str) -> Fault {
+        Fault { cause: format!("{:?} in `{key}`: {}", clip(entry), self.cause), ..self }
+    }
+
+    pub fn at(self, field: &str) -> PolicyError {
+        PolicyError { field: field.to_owned(), cause: self.cause, hint: self.hint }
+    }
+
+    pub fn in_rule(self, list: &str, position: usize, rule: &str) -> PolicyError {
+        let cause = format!("rule {:?}: {}", clip(trim(rule)), self.cause);
+        Fault { cause, ..self }.at(&format!("{list}[{position}]"))
+    }
+}
+
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{list}: rule {rule:?}: {cause}")]
+#[error("{field}: {cause}")]
 pub struct PolicyError {
-    list: String,
-    rule: String,
+    field: String,
     cause: String,
     hint: Option<String>,
 }
 
 impl PolicyError {
-    pub(in crate::egress) fn new(
-        list: &str,
-        rule: &str,
-        cause: String,
-        hint: Option<String>,
-    ) -> PolicyError {
-        PolicyError { list: list.to_owned(), rule: rule.chars().take(300).collect(), cause, hint }
+    pub fn at(field: String, cause: String) -> PolicyError {
+        PolicyError { field, cause, hint: None }
+    }
+
+    /// Such as `egress.allow[2]`.
+    pub fn field(&self) -> &str {
+        &self.field
     }
 
     pub fn hint(&self) -> Option<String> {
@@ -62,19 +93,24 @@ pub fn trim(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
 }
 
+/// Shortens a text that goes into messages.
+pub(super) fn clip(text: &str) -> String {
+    match text.char_indices().nth(MAX_QUOTED_CHARACTERS) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
 impl Rule {
-    pub fn parse(list: &str, text: &str) -> Result<Rule, PolicyError> {
+    pub(super) fn parse(text: &str) -> Result<Rule, Fault> {
         let text = trim(text);
         match parse_parts(text) {
             Ok((pattern, port)) => Ok(Rule { pattern, port, text: text.into() }),
             Err(cause) => Err(match host_of_url(text) {
-                Some(meant) => PolicyError::new(
-                    list,
-                    text,
-                    "a rule names a host, not a URL".to_owned(),
-                    Some(format!("write `{meant}`")),
-                ),
-                None => PolicyError::new(list, text, cause, None),
+                Some(meant) => {
+                    Fault::new("a rule names a host, not a URL").hint(format!("write `{meant}`"))
+                }
+                None => Fault::new(cause),
             }),
         }
     }

@@ -1,21 +1,20 @@
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use blastwall_protocol::rest::BlockedReason::{self, AboveCeiling, Denied, NotAllowed};
 use blastwall_protocol::rest::Policy;
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
+use serde_json::json;
 
-use crate::egress::name::{Host, Name};
-use crate::egress::policy::index::{MAX_RULES, Sets};
-use crate::egress::policy::layer::Judge;
-use crate::egress::policy::rule::Rule;
-use crate::egress::tests::rig::strings;
-use crate::egress::{Egress, Layer, Layers, PolicyError, Settings};
+use super::{Court, policy, seeded, sets, strings};
+use crate::egress::policy::index::MAX_RULES;
+use crate::egress::policy::rule::{Pattern, Rule};
+use crate::egress::policy::{
+    Decision, Host, Judge, Layer, Layers, Lookup, Name, PolicyError, Sets,
+};
+use crate::egress::{Egress, Settings};
 
 fn compile(allow: &[String], deny: &[String]) -> Result<Arc<Layer>, PolicyError> {
-    let sets = BTreeMap::from([("mirrors".to_owned(), strings(&["a.example", "*.b.example:81"]))]);
-    Layer::compile(Some(allow), deny, &Sets::parse(&sets).unwrap()).map(Arc::new)
+    Layer::compile(Some(allow), deny, &sets()).map(Arc::new)
 }
 
 fn layer(allow: &[&str], deny: &[&str]) -> Arc<Layer> {
@@ -28,7 +27,11 @@ fn refusal(layers: &[Arc<Layer>], host: &str, port: u16) -> Option<BlockedReason
     let layers = Layers { ceilings: ceilings.to_vec(), sandbox: sandbox.clone() };
     let operator = Layer::compile(None, &[], &Sets::default()).unwrap();
     let judge = Judge { operator: &operator, layers: &layers };
-    judge.connection(&Host::parse(host).unwrap(), port).err().map(|refusal| refusal.reason)
+    match judge.admit(&Host::parse(host).unwrap(), port) {
+        Decision::Deny(refusal) => Some(refusal.reason),
+        Decision::Allow(_) => None,
+        other => panic!("{other:?}"),
+    }
 }
 
 #[test]
@@ -143,6 +146,78 @@ fn the_reason_says_whose_rule_must_change() {
 }
 
 #[test]
+fn deny_beats_ask_beats_allow_and_the_rest_gets_the_default() {
+    let hosts = ["a.example.com", "b.example.com", "c.example.com", "example.net", "192.0.2.1"];
+    for (mode, default, rest) in [
+        ("enforce", "deny", "unlisted"),
+        ("enforce", "ask", "ask"),
+        ("observe", "deny", "observe"),
+        ("observe", "ask", "observe"),
+    ] {
+        let court = Court::new(json!({
+            "mode": mode,
+            "default": default,
+            "allow": ["*.example.com"],
+            "ask": ["b.example.com", "c.example.com"],
+            "deny": ["c.example.com"],
+        }));
+        assert_eq!(
+            hosts.map(|host| court.admit(host, 443)),
+            ["allow", "ask", "denied", rest, rest]
+        );
+        assert_eq!(hosts.map(|host| court.admit(host, 22)), [rest, "ask", "denied", rest, rest]);
+    }
+}
+
+#[test]
+fn observing_and_asking_do_not_lift_a_ceiling() {
+    let ceiling = policy(json!({"allow": ["a.example"], "ask": ["b.example"]}));
+    for (sandbox, within) in
+        [(json!({"mode": "observe"}), "observe"), (json!({"default": "ask"}), "ask")]
+    {
+        let court = Court::of(&[ceiling.clone(), policy(sandbox)]);
+        let found = ["a.example", "b.example", "c.example"].map(|host| court.admit(host, 443));
+        assert_eq!(found, [within, "ask", "ceiling"]);
+    }
+    let court = Court::of(&[policy(json!({"mode": "observe"})), policy(json!({}))]);
+    assert_eq!(court.admit("a.example", 443), "unlisted");
+}
+
+#[test]
+fn a_star_in_ask_holds_an_address_but_opens_none() {
+    let court = Court::new(json!({"allow": ["192.0.2.1"], "ask": ["*"]}));
+    assert_eq!([court.admit("192.0.2.1", 443), court.admit("192.0.2.2", 443)], ["ask", "unlisted"]);
+    let court =
+        Court::new(json!({"allow": ["192.0.2.1"], "ask": [{"host": "*", "methods": ["PUT"]}]}));
+    let put = |host| super::word(&court.decide(host, 443, "PUT /", &[], false).1);
+    assert_eq!([put("192.0.2.1"), put("192.0.2.2")], ["ask", "unlisted"]);
+    assert_eq!(court.admit("192.0.2.2", 443), "unlisted");
+}
+
+#[test]
+fn a_lookup_goes_upstream_only_under_a_star_or_observe_and_never_ahead_of_an_approval() {
+    let get = |host| json!({"host": host, "methods": ["GET"]});
+    for (json, expected) in [
+        (json!({"allow": ["a.example:22"]}), Ok(Lookup::Local)),
+        (json!({"allow": [get("a.example")]}), Ok(Lookup::Local)),
+        (json!({"ask": [get("a.example")]}), Ok(Lookup::Local)),
+        (json!({"ask": [get("*")]}), Ok(Lookup::Local)),
+        (json!({"ask": ["*"]}), Ok(Lookup::Local)),
+        (json!({"default": "ask"}), Ok(Lookup::Local)),
+        (json!({"allow": ["*"], "ask": ["a.example"]}), Ok(Lookup::Local)),
+        (json!({"mode": "observe", "ask": ["a.example"]}), Ok(Lookup::Local)),
+        (json!({"mode": "observe", "allow": ["a.example"]}), Ok(Lookup::Local)),
+        (json!({"allow": ["*"], "deny": [get("a.example")]}), Ok(Lookup::Upstream)),
+        (json!({"mode": "observe"}), Ok(Lookup::Observed)),
+        (json!({"mode": "observe", "deny": ["a.example"]}), Err(Denied)),
+        (json!({"deny": [get("a.example")]}), Err(NotAllowed)),
+    ] {
+        let found = Court::new(json.clone()).judge().lookup(&Name::parse("a.example").unwrap());
+        assert_eq!(found.map_err(|refusal| refusal.reason), expected, "{json}");
+    }
+}
+
+#[test]
 fn bad_settings_name_the_key_and_the_value() {
     for (text, key, value) in [
         ("resolvers = ['dns.example']", "egress.resolvers", "dns.example"),
@@ -184,12 +259,7 @@ fn covers(rule: &str, name: &str, port: u16, is_deny: bool) -> bool {
 }
 
 proptest! {
-    #![proptest_config(Config {
-        cases: 1000,
-        rng_seed: RngSeed::Fixed(7),
-        failure_persistence: None,
-        ..Config::default()
-    })]
+    #![proptest_config(seeded(1000))]
 
     #[test]
     fn a_connection_passes_only_if_every_layer_allows_it_and_none_denies_it(
@@ -213,10 +283,10 @@ proptest! {
         ),
     ) {
         let text = String::from_iter(characters);
-        let rule = Rule::parse("list", &text);
+        let rule = Rule::parse(&text);
         if let Ok(name) = Name::parse(&text) {
             prop_assert_eq!(&Name::parse(&name.as_str().to_uppercase()).unwrap(), &name);
-            prop_assert_eq!(rule.unwrap().pattern, crate::egress::policy::rule::Pattern::Exact(name));
+            prop_assert_eq!(rule.unwrap().pattern, Pattern::Exact(name));
         }
     }
 }
