@@ -55,6 +55,33 @@ CREATE TABLE processes (
 );
 CREATE INDEX processes_by_sandbox ON processes (sandbox_id, id);
 
+-- A sandbox's totals. `ended` is 1 once its last event is stored.
+CREATE TABLE journals (
+    sandbox_id TEXT PRIMARY KEY REFERENCES sandboxes (id) ON DELETE CASCADE,
+    tenant     TEXT NOT NULL,
+    ended      BIGINT NOT NULL,
+    record     TEXT NOT NULL
+);
+
+CREATE TABLE events (
+    sandbox_id     TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
+    id             TEXT NOT NULL,
+    tenant         TEXT NOT NULL,
+    type           TEXT NOT NULL,
+    exited_process TEXT,
+    record         TEXT NOT NULL,
+    PRIMARY KEY (sandbox_id, id)
+);
+
+-- The entries of a receipt's lists, and the traffic that a suggested policy allows.
+CREATE TABLE summary_lines (
+    sandbox_id TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
+    number     BIGINT NOT NULL,
+    tenant     TEXT NOT NULL,
+    record     TEXT NOT NULL,
+    PRIMARY KEY (sandbox_id, number)
+);
+
 -- The ids that a request was given before it made anything, so that a repeat finds the same things.
 CREATE TABLE idempotency_keys (
     tenant      TEXT NOT NULL,

@@ -20,6 +20,12 @@ impl Id {
     pub fn generate() -> Self {
         Self(Uuid::now_v7())
     }
+
+    /// A new id that sorts after `last`, even if the clock has been set back since.
+    pub fn after(last: Option<Self>) -> Self {
+        let least = last.map_or(0, |last| last.0.as_u128().saturating_add(1));
+        Self::generate().max(Self(Uuid::from_u128(least)))
+    }
 }
 
 impl fmt::Display for Id {
@@ -85,6 +91,12 @@ pub fn sha256_file(path: &std::path::Path) -> std::io::Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_id_can_follow_one_from_the_future() {
+        let future: Id = "0fff0000000070008000000000000001".parse().unwrap();
+        assert!(Id::after(Some(future)) > future && Id::after(None) < future);
+    }
 
     #[test]
     fn only_the_written_form_parses() {

@@ -23,6 +23,8 @@ pub struct Metrics {
     pub endings: IntCounterVec,
     pub snapshot_builds: IntCounter,
     pub egress_blocked: IntCounterVec,
+    pub violations: IntCounterVec,
+    pub events_dropped: IntCounterVec,
     pub http_requests: IntCounterVec,
 }
 
@@ -63,6 +65,12 @@ impl Metrics {
                 "egress_blocked_total",
                 "Lookups and connections refused",
                 &["protocol", "reason"],
+            )?,
+            violations: counters("violations_total", "Violations raised", &["kind", "reaction"])?,
+            events_dropped: counters(
+                "events_dropped_total",
+                "Events that a sandbox's limits kept out of its journal",
+                &["class"],
             )?,
             http_requests: counters(
                 "http_requests_total",

@@ -114,3 +114,30 @@ pub fn cycles() -> u64 {
 fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
+
+/// What the kernel keeps of a child that has exited.
+#[derive(Clone, Copy)]
+pub struct Remains {
+    /// One of `CLD_*`, which says whether `status` is an exit code or a signal.
+    pub code: i32,
+    pub status: i32,
+    pub peak_kib: u64,
+}
+
+/// Leaves the child to be reaped. `None` while it runs, and for a process that is no child.
+pub fn peek_at_child(pidfd: BorrowedFd<'_>) -> Option<Remains> {
+    let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+    // SAFETY: both structs are plain integers, for which zero is valid, and outlive the call. Only
+    // the system call has the fifth argument. The fields read are those that `waitid` fills.
+    unsafe {
+        let (mut info, mut usage): (libc::siginfo_t, libc::rusage) = std::mem::zeroed();
+        let (kind, pidfd) = (libc::P_PIDFD, pidfd.as_raw_fd());
+        let failed =
+            libc::syscall(libc::SYS_waitid, kind, pidfd, &raw mut info, options, &raw mut usage);
+        (failed == 0 && info.si_pid() != 0).then(|| Remains {
+            code: info.si_code,
+            status: info.si_status(),
+            peak_kib: usage.ru_maxrss.max(0) as u64,
+        })
+    }
+}

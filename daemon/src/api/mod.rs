@@ -2,6 +2,7 @@
 
 mod auth;
 mod cors;
+mod events;
 mod extract;
 mod files;
 mod health;
@@ -53,6 +54,7 @@ fn guarded() -> OpenApiRouter<Shared> {
         lifecycle::routes(),
         snapshots::routes(),
         processes::routes(),
+        events::routes(),
         files::routes(),
         sockets::routes(),
         previews::routes(),

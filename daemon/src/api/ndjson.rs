@@ -17,15 +17,28 @@ const KEEPALIVE: Duration = Duration::from_secs(15);
 pub fn respond<T: Serialize>(
     events: impl Stream<Item = Result<T, Error>> + Send + 'static,
 ) -> Response {
-    let lines = futures::stream::unfold(Box::pin(events), async |mut events| {
+    body(futures::stream::unfold(Box::pin(events), async |mut events| {
         let line = match tokio::time::timeout(KEEPALIVE, events.next()).await {
-            Ok(event) => event?.and_then(|event| {
-                serde_json::to_string(&event).map_err(|error| Error::Internal(error.into()))
-            }),
+            Ok(event) => encode(event?),
             Err(_) => Ok(r#"{"type":"keepalive"}"#.into()),
         };
-        Some((line.map(|line| line + "\n"), events))
-    });
+        Some((line, events))
+    }))
+}
+
+/// For a stream that brings keepalives of its own.
+pub fn respond_as_is<T: Serialize + 'static>(
+    events: impl Stream<Item = Result<T, Error>> + Send + 'static,
+) -> Response {
+    body(events.map(encode))
+}
+
+fn encode(event: Result<impl Serialize, Error>) -> Result<String, Error> {
+    serde_json::to_string(&event?).map_err(|error| Error::Internal(error.into()))
+}
+
+fn body(lines: impl Stream<Item = Result<String, Error>> + Send + 'static) -> Response {
+    let lines = lines.map(|line| line.map(|line| line + "\n"));
     let headers = [(header::CONTENT_TYPE, MEDIA_TYPE), (header::CACHE_CONTROL, "no-store")];
     // Tells nginx not to gather the lines.
     (headers, [("x-accel-buffering", "no")], Body::from_stream(lines)).into_response()

@@ -79,6 +79,11 @@ impl From<Error> for Problem {
             ),
             Error::PreviewNotFound => (S::NOT_FOUND, "preview_not_found", None),
             Error::Paused => (S::CONFLICT, "sandbox_paused", None),
+            Error::Detained(_) => (
+                S::CONFLICT,
+                "sandbox_paused",
+                text("`blastwall receipt` shows what it did, and `blastwall resume` lets it go on"),
+            ),
             Error::ProcessExited => (S::CONFLICT, "process_exited", None),
             Error::StdinClosed => (
                 S::CONFLICT,

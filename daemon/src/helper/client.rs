@@ -9,7 +9,9 @@ use anyhow::{Context, anyhow};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::account::Account;
 use super::message::{Answer, Request, receive, send};
+use crate::id::Id;
 
 /// Far above what any request takes, even on a host that is swamped.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -37,6 +39,19 @@ impl Helper {
         request: Request,
         with: Option<BorrowedFd<'_>>,
     ) -> anyhow::Result<Vec<OwnedFd>> {
+        Ok(self.exchange(request, with).await?.1)
+    }
+
+    pub async fn account(&self, machine: Id) -> anyhow::Result<Account> {
+        let (account, _) = self.exchange(Request::Account { machine }, None).await?;
+        account.context("the helper's answer lacks the account")
+    }
+
+    async fn exchange(
+        &self,
+        request: Request,
+        with: Option<BorrowedFd<'_>>,
+    ) -> anyhow::Result<(Option<Account>, Vec<OwnedFd>)> {
         let exchange = async {
             let (ours, theirs) = super::socket_pair()?;
             let fds: Vec<_> = [theirs.as_fd()].into_iter().chain(with).collect();
@@ -47,7 +62,7 @@ impl Helper {
         let answer = tokio::time::timeout(PATIENCE, exchange).await;
         let (answer, fds) =
             answer.unwrap_or_else(|e| Err(e.into())).context("no answer from the root helper")?;
-        answer.map(|()| fds).map_err(anyhow::Error::msg)
+        answer.map(|account| (account, fds)).map_err(anyhow::Error::msg)
     }
 
     /// Resolves when the helper has exited. It never writes to this socket.

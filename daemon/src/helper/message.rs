@@ -13,6 +13,7 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::account::Account;
 use crate::config::{Shape, VmmKind};
 use crate::id::Id;
 
@@ -30,8 +31,8 @@ pub enum Request {
     Connect { machine: Id, socket: Name },
     /// → the VMM's `maps`, `pagemap` and `mem` from `/proc`, read-only
     Memory { machine: Id },
-    /// Succeeds if the VMM is known to have exited by itself, with status 0.
-    ExitedCleanly { machine: Id },
+    /// Answered with what the VMM has used, and how it has ended.
+    Account { machine: Id },
     /// Takes over an earlier daemon's machine. → pidfd, DNS socket and proxy listener, or no
     /// descriptors if its VMM is gone
     Adopt { machine: Id },
@@ -49,7 +50,7 @@ impl Request {
             | Self::Equip { machine, .. }
             | Self::Launch { machine, .. }
             | Self::Memory { machine }
-            | Self::ExitedCleanly { machine }
+            | Self::Account { machine }
             | Self::Adopt { machine }
             | Self::Destroy { machine } => Some(*machine),
             Self::Connect { .. } | Self::Sweep { .. } => None,
@@ -58,7 +59,7 @@ impl Request {
 }
 
 /// The error is for people.
-pub type Answer = Result<(), String>;
+pub type Answer = Result<Option<Account>, String>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Share {

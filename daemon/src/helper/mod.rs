@@ -4,6 +4,7 @@
 //! It trusts the API process with that process's own machines and files, and with nothing else:
 //! requests name machines by id and files by plain names, never by path.
 
+mod account;
 mod cgroup;
 mod client;
 mod jail;
@@ -12,6 +13,7 @@ mod message;
 mod process;
 mod server;
 
+pub use account::Fate;
 pub use client::Helper;
 pub use message::{Name, Request, Share, Source};
 pub use server::run;

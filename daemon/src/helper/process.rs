@@ -48,13 +48,6 @@ impl Process {
         self.find()?.context("the VMM has exited")
     }
 
-    /// Only a parent can tell, so this fails for an adopted VMM.
-    pub fn exited_cleanly(&self) -> anyhow::Result<bool> {
-        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        let status = rustix::process::waitid(WaitId::PidFd(self.open()?.as_fd()), options)?;
-        Ok(status.is_some_and(|status| status.exit_status() == Some(0)))
-    }
-
     pub fn open_memory(&self) -> anyhow::Result<Vec<OwnedFd>> {
         let open = |name| File::open(format!("/proc/{}/{name}", self.pid)).map(OwnedFd::from);
         let files = ["maps", "pagemap", "mem"].into_iter().map(open).collect::<Result<_, _>>()?;

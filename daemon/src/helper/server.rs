@@ -8,6 +8,7 @@ use std::sync::{Arc, mpsc};
 use anyhow::{Context, ensure};
 use parking_lot::Mutex;
 
+use super::account::{self, Account};
 use super::cgroup::Cgroups;
 use super::jail::Jail;
 use super::message::{Answer, Name, Request, receive, send};
@@ -54,8 +55,10 @@ pub fn run(socket: OwnedFd, layout: Layout) -> anyhow::Result<()> {
             let work = move || {
                 let _running = running;
                 earlier.and_then(|done| done.recv().ok());
-                let (answer, fds): (Answer, _) = match server.handle(request, fds.next()) {
-                    Ok(fds) => (Ok(()), fds),
+                let mut account = None;
+                let handled = server.handle(request, fds.next(), &mut account);
+                let (answer, fds): (Answer, _) = match handled {
+                    Ok(fds) => (Ok(account), fds),
                     Err(error) => (Err(format!("{error:#}")), Vec::new()),
                 };
                 // Nobody is left to tell if this fails.
@@ -71,7 +74,12 @@ pub fn run(socket: OwnedFd, layout: Layout) -> anyhow::Result<()> {
 }
 
 impl Server {
-    fn handle(&self, request: Request, with: Option<OwnedFd>) -> anyhow::Result<Vec<OwnedFd>> {
+    fn handle(
+        &self,
+        request: Request,
+        with: Option<OwnedFd>,
+        account: &mut Option<Account>,
+    ) -> anyhow::Result<Vec<OwnedFd>> {
         match request {
             Request::Prepare { machine, kind } => {
                 let jail =
@@ -102,8 +110,8 @@ impl Server {
             }
             Request::Connect { machine, socket } => Ok(vec![self.jail(machine)?.connect(&socket)?]),
             Request::Memory { machine } => self.jail(machine)?.process()?.open_memory(),
-            Request::ExitedCleanly { machine } => {
-                ensure!(self.jail(machine)?.process()?.exited_cleanly()?, "it did not");
+            Request::Account { machine } => {
+                *account = Some(account::of(&self.jail(machine)?.process()?)?);
                 Ok(vec![])
             }
             Request::Adopt { machine } => {

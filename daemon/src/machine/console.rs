@@ -105,7 +105,7 @@ fn explain(console: &str) -> Halt {
         let detail = last.map(|line| format!("the VMM exited; its last line was: {line}"));
         (EndReason::VmmCrashed, detail.unwrap_or_else(|| "the VMM exited without a word".into()))
     };
-    Halt { reason, detail }
+    Halt { reason, detail, violation: None }
 }
 
 #[cfg(test)]

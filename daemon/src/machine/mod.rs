@@ -3,6 +3,7 @@
 //! A machine is handed out only after its agent has confirmed the clock, fresh entropy and, for a
 //! clone, a new identity. Its egress is closed until its gate is opened.
 
+mod account;
 mod capture;
 mod console;
 mod foreground;
@@ -20,13 +21,13 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
 use blastwall_protocol::guest::{self, Client, Control, Ending, Frame, Program, Reply, Request};
-use blastwall_protocol::rest::EndReason;
+use blastwall_protocol::rest::{EndReason, ViolationKind};
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
 use self::slot::{Slot, Spares};
 use crate::config::VmmKind;
-use crate::egress::Gate;
+use crate::egress::Session;
 use crate::helper::{self, Helper, Name};
 use crate::id::Id;
 use crate::snapshot::{Blobs, Manifest, Platform, sparse};
@@ -61,6 +62,7 @@ pub struct Machine {
 pub struct Halt {
     pub reason: EndReason,
     pub detail: String,
+    pub violation: Option<ViolationKind>,
 }
 
 impl Machines {
@@ -140,8 +142,15 @@ impl Machine {
         &self.slot.jail.build
     }
 
-    pub fn gate(&self) -> &Gate {
-        &self.slot.gate
+    pub fn open_gate(&self, session: Arc<Session>) {
+        if let Some(gate) = &self.slot.gate {
+            gate.open(session);
+        }
+    }
+
+    /// Ends its connections, and serves no more. The next daemon gives it a new gate.
+    pub fn remove_gate(&mut self) {
+        self.slot.gate = None;
     }
 
     pub fn driver(&self) -> &'static dyn Driver {
@@ -157,6 +166,8 @@ impl Machine {
             Halt {
                 reason: EndReason::AgentUnresponsive,
                 detail: format!("the link to the agent failed: {error}"),
+                violation: (error.kind() == std::io::ErrorKind::InvalidData)
+                    .then_some(ViolationKind::AgentProtocol),
             }
         };
         tokio::select! {
@@ -164,17 +175,6 @@ impl Machine {
             halt = self.slot.halted() => halt,
             halt = link_lost => halt,
         }
-    }
-
-    /// A guest can reset itself without a word. The VMM then exits cleanly, which is no crash.
-    pub async fn assign_blame(&self, halt: Halt) -> Halt {
-        let request = helper::Request::ExitedCleanly { machine: self.id() };
-        if halt.reason != EndReason::VmmCrashed
-            || self.slot.jail.helper.call::<0>(request, None).await.is_err()
-        {
-            return halt;
-        }
-        Halt { reason: EndReason::GuestShutdown, detail: "the guest reset its machine".into() }
     }
 
     /// Kills the VMM and removes all that the machine had. Dropping it does so in the background.

@@ -27,7 +27,8 @@ use crate::vmm::{self, Jail};
 
 pub struct Slot {
     pub jail: Jail,
-    pub gate: Gate,
+    /// `None` once the daemon is about to exit.
+    pub gate: Option<Gate>,
     console: Console,
     claim: Claim,
 }
@@ -120,7 +121,7 @@ impl Machines {
         let dir = self.dir.join(claim.id.to_string());
         let (console, output) = Console::open(&dir.join("console"))?;
         let jail = Jail::new(claim.id, build.clone(), dir, self.helper.clone(), output);
-        Ok(Slot { jail, gate: Gate::new(dns.into(), proxy.into())?, console, claim })
+        Ok(Slot { jail, gate: Some(Gate::new(dns.into(), proxy.into())?), console, claim })
     }
 
     /// Removes whatever is left of a machine. Safe to repeat.

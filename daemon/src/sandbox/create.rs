@@ -210,6 +210,7 @@ impl Service {
             deadline: Deadline::after(settings.ttl_seconds),
             settings,
             ended: None,
+            paused_for: None,
         };
         revived.describe(&mut record, true);
         let inherited = revived.inherit(processes, record.generation).await?;
@@ -222,6 +223,7 @@ impl Service {
             return Err(error.into());
         }
         fault::step("create.recorded").ok();
+        owner.sandbox.journal.created(&record);
         owner.install(revived.machine, room);
         process::inherit(self, &owner.sandbox, inherited);
         self.enrol(&owner.sandbox);

@@ -1,7 +1,7 @@
 //! Why a request failed. Each front end maps these once.
 
 use blastwall_protocol::guest::Failure;
-use blastwall_protocol::rest::{Ended, Scope};
+use blastwall_protocol::rest::{Ended, Scope, ViolationKind};
 
 use crate::egress::PolicyError;
 use crate::metrics::label;
@@ -41,6 +41,8 @@ pub enum Error {
     PreviewNotFound,
     #[error("the sandbox is paused")]
     Paused,
+    #[error("the sandbox was paused for a violation ({})", label(.0))]
+    Detained(ViolationKind),
     #[error("the process has exited")]
     ProcessExited,
     #[error("the process has exited, or its standard input is closed")]

@@ -1,6 +1,7 @@
 //! Files in a guest. Contents are streamed, never held.
 
 use std::pin::pin;
+use std::sync::Arc;
 
 use blastwall_protocol::guest::{
     Channel, Control, Entry, FileOp, Frame, GuestPath, Reply, Request,
@@ -9,8 +10,11 @@ use blastwall_protocol::rest::{self, Page, WatchEvent};
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
 
-use super::{Caller, Error, Hold, Result, Scope, Service, check, view};
+use super::{Caller, Error, Hold, Result, Scope, Service, check, view, violation};
+use crate::journal::Journal;
 use crate::limits;
+
+const REQUEST: &str = "a file request";
 
 /// A path in a sandbox, and whose rights apply to it.
 pub struct FileTarget<'a> {
@@ -20,13 +24,19 @@ pub struct FileTarget<'a> {
     pub user: Option<String>,
 }
 
-pub struct Download {
+/// The channel of one request, on which a wrong answer is a violation.
+struct Exchange {
     channel: Channel,
+    journal: Arc<Journal>,
+}
+
+pub struct Download {
+    exchange: Exchange,
     _hold: Hold,
 }
 
 impl Service {
-    async fn open_file(&self, target: FileTarget<'_>, op: FileOp) -> Result<(Channel, Hold)> {
+    async fn open_file(&self, target: FileTarget<'_>, op: FileOp) -> Result<(Exchange, Hold)> {
         let FileTarget { caller, sandbox, path, user } = target;
         caller.need(Scope::Use)?;
         check::not_empty("path", &path.0, limits::PATH_BYTES)?;
@@ -37,13 +47,14 @@ impl Service {
         let template = sandbox.template()?;
         let (user, cwd) = (user.unwrap_or(template.user), template.cwd.map(GuestPath::new));
         let channel = agent.open(&Request::File { user, cwd, path, op, rules: Vec::new() }).await;
-        Ok((channel.map_err(Error::on_channel)?, hold))
+        let channel = channel.map_err(Error::on_channel)?;
+        Ok((Exchange { channel, journal: sandbox.journal.clone() }, hold))
     }
 
     /// For `Stat` and `MakeDir`.
     pub async fn file_entry(&self, target: FileTarget<'_>, op: FileOp) -> Result<rest::FileInfo> {
-        let (mut channel, _hold) = self.open_file(target, op).await?;
-        Ok(view::file(entry(&mut channel).await?))
+        let (mut exchange, _hold) = self.open_file(target, op).await?;
+        Ok(view::file(exchange.entry().await?))
     }
 
     pub async fn move_file(&self, target: FileTarget<'_>, to: GuestPath) -> Result<rest::FileInfo> {
@@ -53,8 +64,8 @@ impl Service {
     }
 
     pub async fn remove_file(&self, target: FileTarget<'_>, recursive: bool) -> Result<()> {
-        let (mut channel, _hold) = self.open_file(target, FileOp::Remove { recursive }).await?;
-        reply(channel.recv().await).map(drop)
+        let (mut exchange, _hold) = self.open_file(target, FileOp::Remove { recursive }).await?;
+        exchange.reply().await.map(drop)
     }
 
     /// The cursor is the last name of the page before, in hex.
@@ -69,10 +80,10 @@ impl Service {
             .transpose()
             .map_err(|_| Error::Invalid("`cursor` is not one of this list's".into()))?;
         let op = FileOp::List { after: after.map(GuestPath), limit: limit + 1 };
-        let (mut channel, _hold) = self.open_file(target, op).await?;
+        let (mut exchange, _hold) = self.open_file(target, op).await?;
         let (mut items, mut last) = (Vec::new(), None);
         loop {
-            match reply(channel.recv().await)? {
+            match exchange.reply().await? {
                 Reply::End => return Ok(Page { items, next_cursor: None }),
                 Reply::Entry(_) if items.len() == limit as usize => {
                     return Ok(Page { items, next_cursor: last });
@@ -83,9 +94,9 @@ impl Service {
                         .as_path()
                         .file_name()
                         .map(|name| hex::encode(name.as_encoded_bytes()));
-                    items.push(view::file(plausible(entry)?));
+                    items.push(view::file(exchange.plausible(entry)?));
                 }
-                _ => return Err(Error::GuestMisbehaved),
+                _ => return Err(exchange.misspoke()),
             }
         }
     }
@@ -96,13 +107,13 @@ impl Service {
         target: FileTarget<'_>,
         recursive: bool,
     ) -> Result<impl Stream<Item = WatchEvent> + use<>> {
-        let (mut channel, _starting) = self.open_file(target, FileOp::Watch { recursive }).await?;
-        reply(channel.recv().await)?;
-        let changes = futures::stream::unfold(Some(channel), async |channel: Option<Channel>| {
-            let mut channel = channel?;
-            let error = match reply(channel.recv().await) {
-                Ok(Reply::Change(change)) => return Some((view::change(change), Some(channel))),
-                Ok(_) => Error::GuestMisbehaved,
+        let (mut exchange, _starting) = self.open_file(target, FileOp::Watch { recursive }).await?;
+        exchange.reply().await?;
+        let changes = futures::stream::unfold(Some(exchange), async |open: Option<Exchange>| {
+            let mut exchange = open?;
+            let error = match exchange.reply().await {
+                Ok(Reply::Change(change)) => return Some((view::change(change), Some(exchange))),
+                Ok(_) => exchange.misspoke(),
                 Err(error) => error,
             };
             Some((WatchEvent::End { reason: error.to_string() }, None))
@@ -112,9 +123,9 @@ impl Service {
 
     /// For `Read` and `Pack`.
     pub async fn download(&self, target: FileTarget<'_>, op: FileOp) -> Result<Download> {
-        let (mut channel, _hold) = self.open_file(target, op).await?;
-        entry(&mut channel).await?;
-        Ok(Download { channel, _hold })
+        let (mut exchange, _hold) = self.open_file(target, op).await?;
+        exchange.entry().await?;
+        Ok(Download { exchange, _hold })
     }
 
     /// For `Write` and `Unpack`.
@@ -124,7 +135,7 @@ impl Service {
         op: FileOp,
         body: impl Stream<Item = Result<Bytes, E>>,
     ) -> Result<()> {
-        let (channel, _hold) = self.open_file(target, op).await?;
+        let (Exchange { channel, journal }, _hold) = self.open_file(target, op).await?;
         let (mut sender, mut receiver) = channel.split();
         let send = async {
             let mut body = pin!(body.map(|chunk| chunk.map_err(|_| Error::BodyCut)));
@@ -141,10 +152,7 @@ impl Service {
             answer = receiver.recv() => answer,
             Err(error) = send => return Err(error),
         };
-        match reply(answer)? {
-            Reply::Done => Ok(()),
-            _ => Err(Error::GuestMisbehaved),
-        }
+        done(answer).inspect_err(violation::check(&journal, REQUEST))
     }
 }
 
@@ -152,11 +160,12 @@ impl Download {
     /// Ends with an error, not quietly, if the contents are cut short.
     pub fn into_stream(self) -> impl Stream<Item = Result<Bytes>> {
         futures::stream::try_unfold(self, |mut this| async move {
-            match this.channel.recv().await {
+            match this.exchange.channel.recv().await {
                 Ok(Frame::Data(data)) => Ok(Some((data, this))),
-                other => {
-                    (reply(other)? == Reply::End).then_some(None).ok_or(Error::GuestMisbehaved)
-                }
+                other => match this.exchange.checked(other)? {
+                    Reply::End => Ok(None),
+                    _ => Err(this.exchange.misspoke()),
+                },
             }
         })
     }
@@ -170,16 +179,36 @@ pub(super) fn reply(frame: std::io::Result<Frame<Reply>>) -> Result<Reply> {
     }
 }
 
-/// Bounds what a guest can make the daemon hold for one entry.
-fn plausible(entry: Entry) -> Result<Entry> {
-    let target = entry.link_target.as_ref().map_or(0, |target| target.0.len());
-    let bytes = entry.path.0.len() + target + entry.owner.len() + entry.group.len();
-    (bytes <= 3 * limits::PATH_BYTES).then_some(entry).ok_or(Error::GuestMisbehaved)
+pub(super) fn done(frame: std::io::Result<Frame<Reply>>) -> Result<()> {
+    (reply(frame)? == Reply::Done).then_some(()).ok_or(Error::GuestMisbehaved)
 }
 
-async fn entry(channel: &mut Channel) -> Result<Entry> {
-    match reply(channel.recv().await)? {
-        Reply::Entry(entry) => plausible(entry),
-        _ => Err(Error::GuestMisbehaved),
+impl Exchange {
+    async fn reply(&mut self) -> Result<Reply> {
+        let frame = self.channel.recv().await;
+        self.checked(frame)
+    }
+
+    fn checked(&self, frame: std::io::Result<Frame<Reply>>) -> Result<Reply> {
+        reply(frame).inspect_err(violation::check(&self.journal, REQUEST))
+    }
+
+    fn misspoke(&self) -> Error {
+        violation::misspoke(&self.journal, REQUEST);
+        Error::GuestMisbehaved
+    }
+
+    /// Bounds what a guest can make the daemon hold for one entry.
+    fn plausible(&self, entry: Entry) -> Result<Entry> {
+        let target = entry.link_target.as_ref().map_or(0, |target| target.0.len());
+        let bytes = entry.path.0.len() + target + entry.owner.len() + entry.group.len();
+        (bytes <= 3 * limits::PATH_BYTES).then_some(entry).ok_or_else(|| self.misspoke())
+    }
+
+    async fn entry(&mut self) -> Result<Entry> {
+        match self.reply().await? {
+            Reply::Entry(entry) => self.plausible(entry),
+            _ => Err(self.misspoke()),
+        }
     }
 }

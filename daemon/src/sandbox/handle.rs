@@ -60,16 +60,21 @@ impl Sandbox {
         template.ok_or_else(|| self.gone())
     }
 
+    pub fn may_wake(&self) -> Result<()> {
+        self.record.borrow().paused_for.map_or(Ok(()), |kind| Err(Error::Detained(kind)))
+    }
+
     /// The running guest's agent, after waking the sandbox if it is paused.
     pub async fn reach(&self) -> Result<(Client, Hold)> {
         let _waiting = self.activity.hold();
         loop {
+            self.may_wake()?;
             if let Some(agent) = &*self.agent.borrow() {
                 // Counted before the owner can withdraw the agent, so a pause waits for it.
                 return Ok((agent.clone(), self.activity.transfer()));
             }
             let room = self.queue_for_room(self.service.wait(None)?).await?;
-            self.ask(|owner| Box::pin(owner.resume(false, room))).await?;
+            self.ask(|owner| Box::pin(owner.wake(room))).await?;
         }
     }
 

@@ -12,6 +12,7 @@ mod error;
 mod files;
 mod fork;
 mod handle;
+mod history;
 mod idempotency;
 mod keys;
 mod oversee;
@@ -26,6 +27,7 @@ mod snapshots;
 mod state;
 mod upkeep;
 mod view;
+mod violation;
 mod watchdog;
 
 pub use activity::Hold;

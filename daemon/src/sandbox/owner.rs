@@ -55,12 +55,7 @@ impl Owner {
         while self.record().state != State::Ended {
             match self.next_event(&mut mailbox).await {
                 Event::Job(job) => job(&mut self).await,
-                Event::Halted(mut halt) => {
-                    if let Ok(machine) = self.machine() {
-                        halt = machine.assign_blame(halt).await;
-                    }
-                    self.end_for(halt.reason, Some(halt.detail)).await;
-                }
+                Event::Halted(halt) => self.halted(halt).await,
                 Event::Alarm(Alarm::Unresponsive) => {
                     let detail =
                         format!("no answer for {} s", self.service.config.agent_timeout_seconds);
@@ -166,7 +161,7 @@ impl Owner {
     /// Lets requests and traffic through to a machine that the record names.
     pub fn install(&mut self, machine: Machine, room: Room) {
         self.sandbox.activity.touch();
-        machine.gate().open(self.sandbox.egress.clone());
+        machine.open_gate(self.sandbox.egress.clone());
         self.sandbox.agent.send_replace(Some(machine.agent.clone()));
         self.running = Some(Running { watchdog: self.watchdog(&machine), machine, room });
     }
@@ -246,12 +241,18 @@ impl Owner {
         let (before, reason) = (self.record(), label(ended.reason));
         tracing::info!(sandbox = %before.id, reason, detail = ended.detail, "ended");
         METRICS.endings.with_label_values(&[&reason]).inc();
-        let mut record =
-            SandboxRecord { state, machine: None, origin: None, ended: Some(ended), ..before };
+        let mut record = SandboxRecord { state, machine: None, origin: None, ..before };
+        (record.ended, record.paused_for) = (Some(ended.clone()), None);
         record.settings.env.clear();
 
         fault::step("end.begun").ok();
-        let stored = self.service.store.save_sandbox(&record, &[]).await;
+        let measured = async {
+            match ended.cause {
+                Cause::User => self.sandbox.measure_with_guest().await,
+                _ => self.sandbox.measure().await,
+            }
+        };
+        let (stored, ()) = tokio::join!(self.service.store.save_sandbox(&record, &[]), measured);
         fault::step("end.recorded").ok();
         self.show(record.clone());
         self.sandbox.agent.send_replace(None);
@@ -265,6 +266,8 @@ impl Owner {
             self.ending_unstored = true;
         }
         self.sandbox.processes.end_all(self.sandbox.gone().to_string()).await;
+        self.sandbox.traffic_reported().await;
+        self.sandbox.journal.end(ended);
     }
 }
 

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use blastwall_protocol::rest::{self, State};
+use blastwall_protocol::rest::{self, EventKind, State};
 use chrono::{DateTime, Utc};
 
 use super::owner::Owner;
@@ -45,7 +45,12 @@ impl Owner {
         let Some(pausing) = self.admit(Request::Pause)? else { return Ok(()) };
         let (began, agent) = (Utc::now(), self.sandbox.agent.send_replace(None));
         self.announce(pausing).await;
-        tokio::time::timeout(TRANSFER_PATIENCE, self.sandbox.activity.transfers_done()).await.ok();
+        // A guest that is paused for a violation must not gain time by stalling a transfer.
+        if self.sandbox.may_wake().is_ok() {
+            let transfers = self.sandbox.activity.transfers_done();
+            tokio::time::timeout(TRANSFER_PATIENCE, transfers).await.ok();
+        }
+        self.sandbox.measure().await;
         if let Err(error) = self.save_and_record(pausing, began).await {
             self.announce(settle(pausing, false)).await;
             self.sandbox.agent.send_replace(agent);
@@ -79,8 +84,15 @@ impl Owner {
             self.machine()?.thaw().await?;
             return Err(error);
         }
+        self.sandbox.journal.record(EventKind::Paused);
         self.origin = snapshot;
         Ok(())
+    }
+
+    /// Resumes for a request that needs the guest.
+    pub async fn wake(&mut self, room: Option<Room>) -> Result<()> {
+        self.sandbox.may_wake()?;
+        self.resume(false, room).await
     }
 
     pub async fn resume(&mut self, boot: bool, room: Option<Room>) -> Result<()> {
@@ -106,6 +118,7 @@ impl Owner {
             }
         };
         fault::step("resume.recorded").ok();
+        self.sandbox.journal.record(EventKind::Resumed);
         if replaced {
             self.sandbox.processes.replace("the sandbox was booted from its disk".into()).await;
         }

@@ -13,8 +13,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::activity::Activity;
-use super::files::reply;
-use super::{Caller, Error, Hold, Idempotency, Result, Scope, Service, check, deadline};
+use super::files::done;
+use super::{Caller, Error, Hold, Idempotency, Result, Scope, Service, check, deadline, violation};
 use crate::id::sha256;
 use crate::store::PreviewRecord;
 
@@ -88,9 +88,7 @@ impl Service {
         let sandbox = self.live(caller, id).await?;
         let (agent, _dialling) = sandbox.reach().await?;
         let mut channel = agent.open(&Request::Dial { port }).await.map_err(Error::on_channel)?;
-        if reply(channel.recv().await)? != Reply::Done {
-            return Err(Error::GuestMisbehaved);
-        }
+        done(channel.recv().await).inspect_err(violation::check(&sandbox.journal, "a dial"))?;
         let ((stream, mut ours), cut) = (tokio::io::duplex(MAX_DATA), CancellationToken::new());
         let (activity, cutting) = (sandbox.activity.clone(), cut.clone());
         let abandoned = CancellationToken::new();

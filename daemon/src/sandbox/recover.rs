@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::Context;
-use blastwall_protocol::rest::{EndReason, OnExpiry, State};
+use blastwall_protocol::rest::{EndReason, EventKind, OnExpiry, State};
 use chrono::Utc;
 
 use super::owner::Owner;
@@ -37,10 +37,12 @@ impl Service {
             }
             let cut_short = record.state != settle(record.state, false);
             record.state = settle(record.state, false);
+            let _journal = self.journals.take_up(&record).await?;
             let (owner, mailbox) =
                 self.assemble(record, self.machines.blobs.hold(origin), layer)?;
             owners.push((owner, mailbox, adopted, cut_short));
         }
+        self.journals.complete_ended().await?;
         self.machines.sweep(&machines, builds).await?;
         for (mut owner, mailbox, adopted, cut_short) in owners {
             process::take_up(self, &owner.sandbox).await?;
@@ -62,8 +64,12 @@ impl Service {
             tokio::spawn(async move {
                 if let Some((adopted, room)) = adopted {
                     owner.reconnect(adopted, room).await;
-                } else if salvaged && let Err(error) = owner.resume(false, None).await {
+                } else if salvaged && let Err(error) = owner.wake(None).await {
                     tracing::warn!(sandbox = %record.id, "it stays paused, since it cannot be booted now: {error}");
+                }
+                // The last daemon may have died between a violation and its pause.
+                if let Some(kind) = record.paused_for.filter(|_| owner.running.is_some()) {
+                    owner.detain(kind).await;
                 }
                 owner.run(mailbox).await;
             });
@@ -125,6 +131,7 @@ impl Owner {
         .await?;
         self.origin = snapshot;
         self.sandbox.processes.replace(format!("the sandbox lost its memory: {why}")).await;
+        self.sandbox.journal.record(EventKind::Paused);
         Ok(())
     }
 }

@@ -66,6 +66,7 @@ impl Revived {
     /// Makes the record name this machine. With `replaced`, its earlier processes are no more.
     pub fn describe(&self, record: &mut SandboxRecord, replaced: bool) {
         record.epoch += 1;
+        record.paused_for = None;
         record.machine =
             Some(MachineRecord { id: self.machine.id(), vmm: self.machine.build().clone() });
         record.origin = Some((*self.origin).clone());

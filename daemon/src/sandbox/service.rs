@@ -22,7 +22,7 @@ use super::{Caller, Error, Result, Scope, check, view};
 use crate::config::Config;
 use crate::egress::{Egress, Layer, Layers};
 use crate::id::Id;
-use crate::journal::Journal;
+use crate::journal::Journals;
 use crate::limits;
 use crate::machine::Machines;
 use crate::pool::{Capacity, Pool};
@@ -48,6 +48,7 @@ pub struct Service {
     pub keys: Keys,
     pub(super) capacity: Capacity,
     pub(super) in_flight: InFlight,
+    pub(super) journals: Arc<Journals>,
     live: Mutex<HashMap<Id, Arc<Sandbox>>>,
     changes: TaskTracker,
     pub(super) closing: CancellationToken,
@@ -93,6 +94,7 @@ impl Service {
     pub fn new(parts: Parts) -> Arc<Self> {
         Arc::new(Self {
             capacity: Capacity::new(&parts.config.capacity),
+            journals: Journals::start(parts.store.clone()),
             parts,
             keys: Keys::default(),
             in_flight: InFlight::default(),
@@ -121,7 +123,7 @@ impl Service {
         layer: Arc<Layer>,
     ) -> anyhow::Result<(Owner, mpsc::Receiver<Job>)> {
         let dir = self.dir.join(record.id.to_string());
-        let journal = Arc::new(Journal::default());
+        let journal = self.journals.open(&record);
         let oversight = Arc::new(Oversight { journal: journal.clone() });
         let session = || {
             let layers = Layers { ceilings: Vec::new(), sandbox: layer.clone() };
@@ -150,6 +152,7 @@ impl Service {
             processes: Default::default(),
             mailbox,
         });
+        sandbox.answer_violations();
         Ok((
             Owner {
                 service: self.clone(),
@@ -291,16 +294,13 @@ impl Service {
         let running = sandbox.ask(|owner| {
             Box::pin(async { Ok(owner.machine().ok().map(|machine| machine.agent.clone())) })
         });
-        match running
-            .await?
-            .ok_or(Error::Paused)?
-            .call(&Request::Usage)
-            .await
-            .map_err(Error::on_channel)?
-        {
+        let answer = running.await?.ok_or(Error::Paused)?.call(&Request::Usage).await;
+        let usage = answer.map_err(Error::on_channel).and_then(|reply| match reply {
             Reply::Usage(usage) => Ok(view::usage(usage)),
+            Reply::Failed(failure) => Err(Error::Guest(failure)),
             _ => Err(Error::GuestMisbehaved),
-        }
+        });
+        usage.inspect_err(super::violation::check(&sandbox.journal, "a request for its usage"))
     }
 
     fn select(&self, wanted: impl Fn(&SandboxRecord) -> bool) -> Vec<Arc<Sandbox>> {
@@ -329,7 +329,10 @@ impl Service {
             let detail = || Some("the daemon was shut down with `on_shutdown = \"drain\"`".into());
             join_all(running.iter().map(|sandbox| end(sandbox, Cause::Platform, detail()))).await;
         }
+        let running = self.select(|record| record.machine.is_some());
+        join_all(running.iter().map(|sandbox| sandbox.hand_over())).await;
         self.machines.shut_down().await;
+        self.journals.shut_down().await;
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use blastwall_protocol::rest::{self, Page, State};
+use blastwall_protocol::rest::{self, EventKind, Page, State};
 use chrono::Utc;
 
 use super::owner::Owner;
@@ -218,6 +218,7 @@ impl Owner {
         let inherited = revived.inherit(&source.processes, record.generation).await?;
         fault::step("rollback.restored").map_err(anyhow::Error::from)?;
 
+        sandbox.measure().await;
         let names = sandbox.egress.names();
         let foreign_names = !names.starts_with(&source.snapshot.names);
         if foreign_names {
@@ -233,6 +234,8 @@ impl Owner {
         self.origin = revived.origin;
         sandbox.agent.send_replace(None);
         sandbox.processes.replace("the sandbox was rolled back".into()).await;
+        sandbox.journal.runs_image_of(&self.record());
+        sandbox.journal.record(EventKind::RolledBack { snapshot_id: snapshot_id.into() });
         let old_room = self.running.take().map(|running| {
             running.machine.agent.close();
             running.room

@@ -34,6 +34,7 @@ pub fn sandbox(record: &SandboxRecord) -> rest::Sandbox {
         labels: settings.labels.clone(),
         policy: settings.policy.clone(),
         ended: record.ended.clone(),
+        paused_for: record.paused_for,
     }
 }
 

@@ -7,6 +7,7 @@ use blastwall_protocol::guest::{Client, Reply, Request};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::handle::Sandbox;
+use super::violation;
 
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 /// A workload that uses less than one part in this many of a CPU is not busy.
@@ -24,7 +25,7 @@ pub async fn watch(sandbox: Arc<Sandbox>, agent: Client, patience: Duration) -> 
     loop {
         let Ok(cpu_micros) = timeout(patience, async {
             sleep(interval).await;
-            workload_cpu_micros(&agent).await
+            workload_cpu_micros(&sandbox, &agent).await
         })
         .await
         else {
@@ -38,19 +39,24 @@ pub async fn watch(sandbox: Arc<Sandbox>, agent: Client, patience: Duration) -> 
             });
         if !quiet {
             sandbox.activity.touch();
+            // In case its VMM goes with the host, or while no daemon runs.
+            sandbox.measure().await;
         } else if idle_limit.is_some_and(|limit| sandbox.activity.idle_for() >= limit) {
             return Alarm::Idle;
         }
     }
 }
 
-async fn workload_cpu_micros(agent: &Client) -> u64 {
+async fn workload_cpu_micros(sandbox: &Sandbox, agent: &Client) -> u64 {
     loop {
         match agent.call(&Request::Usage).await {
             Ok(Reply::Usage(usage)) => return usage.workload_cpu_micros,
             // Clients hold every channel. That is no fault of the guest's.
             Err(error) if error.kind() == std::io::ErrorKind::QuotaExceeded => return u64::MAX,
-            _ => sleep(Duration::from_secs(1)).await,
+            Err(error) if error.kind() != std::io::ErrorKind::InvalidData => {}
+            Ok(Reply::Failed(_)) => {}
+            _ => violation::misspoke(&sandbox.journal, "a request for its usage"),
         }
+        sleep(Duration::from_secs(1)).await;
     }
 }

@@ -94,6 +94,11 @@ impl Blob {
         Self { id: format!("sha256-{sha256}"), bytes }
     }
 
+    /// `sha256:` and its hash, if it is named after that.
+    pub fn digest(&self) -> Option<String> {
+        self.id.strip_prefix("sha256-").map(|hash| format!("sha256:{hash}"))
+    }
+
     pub fn is_whole_at(&self, path: &Path) -> bool {
         path.symlink_metadata().is_ok_and(|file| file.is_file() && file.len() == self.bytes)
     }

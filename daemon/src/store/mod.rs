@@ -4,6 +4,7 @@
 //! so that they survive a power failure too; a process's record need not outlast its VM.
 
 mod idempotency;
+mod journals;
 mod keys;
 mod previews;
 mod processes;
@@ -12,6 +13,7 @@ mod sandboxes;
 mod snapshots;
 mod templates;
 
+pub use journals::{EventFilter, EventRecord, JournalBatch};
 pub use keys::KeyRecord;
 pub use previews::PreviewRecord;
 pub use record::*;
@@ -122,4 +124,4 @@ fn decode_all<T: DeserializeOwned>(rows: Vec<String>) -> Result<Vec<T>> {
 }
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

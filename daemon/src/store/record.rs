@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use blastwall_protocol::rest::{Ended, Exit, Isolation, OnExpiry, Policy, StartedFrom, State};
+use blastwall_protocol::rest::{
+    Ended, Exit, Isolation, OnExpiry, Policy, StartedFrom, State, ViolationKind,
+};
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +38,9 @@ pub struct SandboxRecord {
     pub deadline: Deadline,
     pub settings: Settings,
     pub ended: Option<Ended>,
+    /// While this is set, no request wakes it.
+    #[serde(default)]
+    pub paused_for: Option<ViolationKind>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

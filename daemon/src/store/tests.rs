@@ -22,12 +22,16 @@ const PROCESS_1: &str = r#"{"version": 1, "id": "019b000000007000800000000000000
              "duration_ms": 1, "blocked": []}}"#;
 const ALL: Paging = Paging { limit: 100, before: None };
 
-fn sandbox() -> SandboxRecord {
+pub fn process() -> ProcessRecord {
+    ProcessRecord { id: Id::generate(), ..decode(PROCESS_1.into()).unwrap() }
+}
+
+pub fn sandbox() -> SandboxRecord {
     let record = decode(SANDBOX_1.replace("MANIFEST", MANIFEST_1)).unwrap();
     SandboxRecord { id: Id::generate(), ..record }
 }
 
-async fn open() -> (Store, tempfile::TempDir) {
+pub async fn open() -> (Store, tempfile::TempDir) {
     let dir = tempfile::tempdir().unwrap();
     (Store::open(dir.path(), "node").await.unwrap(), dir)
 }

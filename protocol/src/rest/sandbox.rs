@@ -80,6 +80,9 @@ pub struct Sandbox {
     pub labels: BTreeMap<String, String>,
     pub policy: Policy,
     pub ended: Option<Ended>,
+    /// The violation that it is paused for. No request wakes it then, but only a resume.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub paused_for: Option<super::ViolationKind>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -16,7 +16,7 @@ use super::Process;
 use crate::id::Id;
 use crate::sandbox::files::reply;
 use crate::sandbox::handle::Sandbox;
-use crate::sandbox::{Caller, Error, Result, Scope, Service, check};
+use crate::sandbox::{Caller, Error, Result, Scope, Service, check, violation};
 
 /// In order of number, from 1.
 const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT \
@@ -105,7 +105,8 @@ impl Service {
         let (agent, _hold) = sandbox.reach().await?;
         process.still_runs(Error::ProcessExited)?;
         let answer = agent.call(&request(process.record().agent_id)).await.map(Frame::Message);
-        reply(answer).map(drop).map_err(|error| closed_as(Error::ProcessExited, error))
+        let answer = reply(answer).inspect_err(violation::check(&sandbox.journal, "a signal"));
+        answer.map(drop).map_err(|error| closed_as(Error::ProcessExited, error))
     }
 }
 
@@ -154,6 +155,7 @@ async fn write(
                     Err(Error::Interrupted) => {}
                     answer => {
                         return answer
+                            .inspect_err(violation::check(&sandbox.journal, "a process's input"))
                             .map(drop)
                             .map_err(|error| closed_as(Error::StdinClosed, error));
                     }

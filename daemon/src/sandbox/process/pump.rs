@@ -17,7 +17,7 @@ use super::{Process, State, control, cut_off};
 use crate::egress::BlockedWatch;
 use crate::machine::back_off;
 use crate::sandbox::handle::Sandbox;
-use crate::sandbox::{Hold, Service, view};
+use crate::sandbox::{Hold, Service, view, violation};
 
 /// Far below the agent's buffer, so that a writer never waits for an acknowledgement to be due.
 const ACK_BYTES: u64 = 128 * 1024;
@@ -72,6 +72,8 @@ impl Pump {
             never = on_the_side => never,
         };
         exit.blocked = self.blocked.take();
+        // Before any client can see it, so that a receipt asked for next has it.
+        sandbox.journal.exited(process.state.borrow().record.id, &exit);
         process.change(|record| (record.exit, record.pending_input) = (Some(exit), None));
 
         // Until the exit is stored, the agent's copy is the one that outlasts a restart.
@@ -102,7 +104,10 @@ impl Pump {
             };
             match self.attach(&agent, starting).await {
                 Ok(ending) => return ending,
-                Err(_) => {
+                Err(error) => {
+                    if error.kind() == io::ErrorKind::InvalidData {
+                        violation::misspoke(&self.sandbox.journal, "a command");
+                    }
                     drop(tokio::time::timeout(Duration::from_secs(1), agents.changed()).await)
                 }
             }

@@ -114,6 +114,7 @@ pub(super) fn follow(
 /// Follows the processes that came with a clone's memory.
 pub fn inherit(service: &Arc<Service>, sandbox: &Arc<Sandbox>, records: Vec<ProcessRecord>) {
     for record in records {
+        sandbox.journal.found_running(&record);
         follow(service, sandbox, sandbox.processes.era(), Process::new(record, &sandbox.dir), None);
     }
 }
