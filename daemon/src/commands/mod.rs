@@ -1,8 +1,26 @@
-//! Judges the commands that are submitted through the API.
+//! Judges the commands that are submitted through the API. `docs/command-rules.md` has the rules.
+//!
+//! A submission is read into every command that it could start, whichever way its conditions
+//! fall. Each is judged alone, and the strictest answer stands. Whatever the reader is not sure
+//! of is a doubt, and only an open policy allows a submission with a doubt.
 
-use std::collections::BTreeMap;
+mod budget;
+mod index;
+mod pattern;
+mod programs;
+mod reading;
+mod rules;
+mod shell;
+mod spelling;
+mod table;
+#[cfg(test)]
+mod tests;
+mod variables;
+mod warnings;
+mod word;
 
-use blastwall_protocol::rest::{Action, CommandPolicy, Explanation, Policy, PolicyWarning};
+pub use rules::Rules;
+pub use warnings::warnings;
 
 /// A rule that cannot be used.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -19,34 +37,25 @@ pub enum Submitted<'a> {
     Argv(&'a [String]),
 }
 
-/// The default is open.
-#[derive(Debug, Default)]
-pub struct Rules {
-    open_unless: Option<Action>,
-}
+/// Why something cannot be judged, worded to follow "cannot be judged: ".
+#[derive(Clone, Debug, PartialEq)]
+struct Doubt(String);
 
-impl Rules {
-    pub fn compile(policy: &CommandPolicy) -> Result<Self, Mistake> {
-        let asks = policy.default == Action::Ask || !policy.ask.is_empty();
-        let denies = policy.default == Action::Deny || !policy.deny.is_empty();
-        Ok(Self { open_unless: asks.then_some(Action::Ask).or(denies.then_some(Action::Deny)) })
-    }
-
-    /// Whether everything is allowed, so that `judge` answers at once.
-    pub fn is_open(&self) -> bool {
-        self.open_unless.is_none()
-    }
-
-    /// Blocks unless `is_open`: call it through `spawn_blocking`.
-    pub fn judge(&self, _: Submitted, _env: &BTreeMap<String, String>) -> Explanation {
-        let (action, why) = match self.open_unless {
-            None => (Action::Allow, "No rule restricts commands."),
-            Some(action) => (action, "The command cannot be judged."),
-        };
-        Explanation { action, rule: None, why: why.into() }
+impl<T: Into<String>> From<T> for Doubt {
+    fn from(cause: T) -> Self {
+        Self(cause.into())
     }
 }
 
-pub fn warnings(_: &Policy, _path_variable: &str, _home: &str) -> Vec<PolicyWarning> {
-    Vec::new()
+/// A user's text for a message: short, on one line, and with nothing that a terminal acts on.
+fn quote(text: &str) -> String {
+    const MOST: usize = 120;
+    let mut quoted = String::from("`");
+    for c in text.chars().take(MOST) {
+        match c {
+            '\'' | '"' | '\\' => quoted.push(c),
+            _ => quoted.extend(c.escape_debug()),
+        }
+    }
+    quoted + if text.chars().nth(MOST).is_some() { "…`" } else { "`" }
 }
