@@ -6,11 +6,13 @@
 mod credential;
 mod forms;
 mod framing;
+mod keyring;
 mod mask;
 mod placeholder;
 mod range;
 mod redact;
 
+pub use keyring::{Granted, Keyring, Misplaced, Used};
 pub use mask::Masker;
 pub use placeholder::PREFIX;
 pub use redact::{Redacted, Redactor, Unreadable};
