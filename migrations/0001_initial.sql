@@ -114,3 +114,30 @@ CREATE TABLE previews (
 );
 CREATE INDEX previews_by_sandbox ON previews (sandbox_id);
 CREATE INDEX previews_by_expiry ON previews (expires_at);
+
+CREATE TABLE secrets (
+    id     TEXT PRIMARY KEY,
+    tenant TEXT NOT NULL,
+    name   TEXT NOT NULL,
+    record TEXT NOT NULL,
+    UNIQUE (tenant, name)
+);
+
+CREATE TABLE policies (
+    tenant TEXT NOT NULL,
+    name   TEXT NOT NULL,
+    record TEXT NOT NULL,
+    PRIMARY KEY (tenant, name)
+);
+
+-- `lasting` marks an answer that covers later questions.
+CREATE TABLE approvals (
+    id         TEXT PRIMARY KEY,
+    tenant     TEXT NOT NULL,
+    sandbox_id TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
+    state      TEXT NOT NULL,
+    lasting    BIGINT NOT NULL,
+    record     TEXT NOT NULL
+);
+CREATE INDEX approvals_by_sandbox ON approvals (sandbox_id, id);
+CREATE INDEX approvals_by_tenant ON approvals (tenant, state, id);

@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use blastwall_protocol::rest::SecretValue;
 use serde::{Deserialize, Serialize};
 
 use crate::egress;
@@ -37,6 +38,7 @@ pub struct Config {
     pub shapes: Shapes,
     pub capacity: Capacity,
     pub retention: Retention,
+    pub approvals: Approvals,
     pub pool: BTreeMap<String, Pool>,
     pub egress: egress::Settings,
 }
@@ -118,6 +120,15 @@ pub struct Retention {
     pub paused_seconds: Option<u64>,
 }
 
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Approvals {
+    pub timeout_seconds: u64,
+    pub webhook_url: Option<String>,
+    pub webhook_secret: Option<SecretValue>,
+    pub webhook_decides: bool,
+}
+
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Pool {
@@ -148,6 +159,7 @@ impl Default for Config {
             shapes: Shapes::default(),
             capacity: Capacity::default(),
             retention: Retention::default(),
+            approvals: Approvals::default(),
             pool: [("base".into(), Pool { max: Some(8), ..Pool::default() })].into(),
             egress: egress::Settings::default(),
         }
@@ -179,6 +191,17 @@ impl Default for Capacity {
 impl Default for Retention {
     fn default() -> Self {
         Self { ended_seconds: 7 * 24 * 3600, paused_seconds: None }
+    }
+}
+
+impl Default for Approvals {
+    fn default() -> Self {
+        Self {
+            timeout_seconds: 300,
+            webhook_url: None,
+            webhook_secret: None,
+            webhook_decides: false,
+        }
     }
 }
 
@@ -277,6 +300,7 @@ impl Config {
         for (key, value) in [
             ("defaults.ttl_seconds", self.defaults.ttl_seconds),
             ("agent_timeout_seconds", self.agent_timeout_seconds),
+            ("approvals.timeout_seconds", self.approvals.timeout_seconds),
             ("capacity.sandboxes", self.capacity.sandboxes.into()),
             ("capacity.memory_mib", self.capacity.memory_mib.unwrap_or(1).into()),
             ("retention.ended_seconds", self.retention.ended_seconds),

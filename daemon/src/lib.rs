@@ -26,6 +26,7 @@ mod template;
 mod trust;
 mod vault;
 pub mod vmm;
+mod webhook;
 
 /// The log target of messages that tell a waiting user what is taking time.
 const PROGRESS: &str = "progress";

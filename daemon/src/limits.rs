@@ -24,5 +24,22 @@ pub const PAGE: u32 = 1000;
 pub const IDEMPOTENCY_KEY_BYTES: usize = 255;
 /// What a buffered `exec` keeps of each stream.
 pub const BUFFERED_OUTPUT_BYTES: usize = 1 << 20;
-/// For each tenant, and likewise its stored policies.
+/// For each tenant.
 pub const SECRETS: usize = 1000;
+/// For each tenant.
+pub const STORED_POLICIES: usize = 1000;
+pub const SECRETS_PER_POLICY: usize = 64;
+/// In each of `writable` and `hidden`.
+pub const RULE_PATHS: usize = 64;
+/// For each sandbox and each type of subject.
+pub const PENDING_APPROVALS: usize = 64;
+/// For each sandbox, of those that its traffic asks for.
+pub const APPROVALS_PER_MINUTE: u32 = 600;
+/// For each sandbox.
+pub const LASTING_ANSWERS: usize = 10_000;
+/// For each sandbox, beside those that are pending or lasting.
+pub const KEPT_APPROVALS: i64 = 1000;
+/// A command with its variables and input, as JSON. More could not be read by an approver.
+pub const HELD_COMMAND_BYTES: usize = 256 * 1024;
+/// An answer's comment, and a proposal's reason.
+pub const COMMENT_BYTES: usize = 4096;

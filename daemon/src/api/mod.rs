@@ -1,5 +1,6 @@
 //! The REST API: a thin adapter from HTTP to the sandbox service.
 
+mod approvals;
 mod auth;
 mod cors;
 mod events;
@@ -10,12 +11,14 @@ mod keys;
 mod lifecycle;
 mod ndjson;
 mod observe;
+mod policies;
 mod ports;
 mod previews;
 mod problem;
 mod processes;
 mod relay;
 mod sandboxes;
+mod secrets;
 mod server;
 mod snapshots;
 mod sockets;
@@ -60,6 +63,9 @@ fn guarded() -> OpenApiRouter<Shared> {
         previews::routes(),
         tickets::routes(),
         keys::routes(),
+        secrets::routes(),
+        policies::routes(),
+        approvals::routes(),
     ];
     groups.into_iter().fold(health::guarded(), OpenApiRouter::merge)
 }

@@ -52,6 +52,34 @@ impl From<Error> for Problem {
             Error::KeyNotFound(_) => {
                 (S::NOT_FOUND, "key_not_found", text("`blastwall key ls` shows the ones that do"))
             }
+            Error::SecretNotFound(_) => (
+                S::NOT_FOUND,
+                "secret_not_found",
+                text("`blastwall secret ls` shows the ones that do"),
+            ),
+            Error::SecretExists(_) => (
+                S::CONFLICT,
+                "secret_exists",
+                text("a PATCH, or `blastwall secret rotate`, changes it"),
+            ),
+            Error::PolicyNotFound(_) => (
+                S::NOT_FOUND,
+                "policy_not_found",
+                text("`blastwall policy ls` shows the ones that do"),
+            ),
+            Error::PolicyExists(_) => (S::CONFLICT, "policy_exists", text("a PUT replaces it")),
+            Error::PolicyBuiltIn(_) => {
+                (S::CONFLICT, "policy_built_in", text("store your own under another name"))
+            }
+            Error::ApprovalNotFound(_) => (
+                S::NOT_FOUND,
+                "approval_not_found",
+                text("`blastwall approval ls` shows the ones that do"),
+            ),
+            Error::ApprovalClosed(_) => (S::CONFLICT, "approval_closed", None),
+            Error::TooManyProposals => (S::TOO_MANY_REQUESTS, "too_many_proposals", None),
+            Error::CommandDenied(_) => (S::FORBIDDEN, "command_denied", None),
+            Error::CommandNotApproved(_) => (S::FORBIDDEN, "command_not_approved", None),
             Error::TemplateNotFound { known, .. } => {
                 (S::NOT_FOUND, "template_not_found", Some(format!("these exist: {known}")))
             }
@@ -142,6 +170,9 @@ impl From<Error> for Problem {
         }
         let mut problem = Self::new(status, code, error.to_string());
         problem.0.hint = hint;
+        if let Error::Policy(error) = &error {
+            problem.0.field = Some(error.field().into());
+        }
         problem
     }
 }

@@ -6,14 +6,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use blastwall_protocol::rest::{self, CreateSandbox, State};
+use blastwall_protocol::rest::{self, CreateSandbox, Policy, State};
 use chrono::Utc;
 
 use super::idempotency::Reserved;
+use super::policy::Compiled;
 use super::revive::{Revived, Source};
 use super::{Caller, Error, Idempotency, Result, Scope, Service, check, process, view};
 use crate::config::Shape;
-use crate::egress::Layer;
 use crate::id::Id;
 use crate::machine::Restore;
 use crate::metrics::{METRICS, label};
@@ -27,7 +27,7 @@ pub(super) struct Newborn {
     pub id: Id,
     pub tenant: String,
     pub settings: Settings,
-    pub layer: Arc<Layer>,
+    pub policy: Compiled,
     pub room: Room,
     pub revived: Revived,
     pub disk_mib: u32,
@@ -43,19 +43,22 @@ impl Service {
     pub async fn create(
         self: &Arc<Self>,
         caller: &Caller,
-        request: CreateSandbox,
+        mut request: CreateSandbox,
         once: Option<Idempotency>,
     ) -> Result<rest::Sandbox> {
         caller.need(Scope::Sandboxes)?;
         let began = Instant::now();
-        let mut settings = self.settings(&request)?;
-        let layer = self.egress.compile(&settings.policy)?;
+        let chosen =
+            self.chosen_policy(caller, request.policy.take(), request.policy_name.as_deref());
+        let mut settings = self.settings(&request, chosen.await?.unwrap_or_default())?;
+        let policy = self.compile(&settings.policy)?;
         let wait = self.wait(request.wait_seconds)?;
         let reserved = self.reserve(caller, once, 1).await?;
         let id = reserved.ids[0];
         if let Some(sandbox) = self.made_before(caller, &reserved, id).await? {
             return Ok(sandbox);
         }
+        self.authorise(caller, &settings.policy, &Policy::default())?;
         let (origin, shape, disk_mib) = match &request.snapshot_id {
             None => self.template_origin(&request)?,
             Some(reference) => {
@@ -84,7 +87,7 @@ impl Service {
                 revived.machine.grow_disk(disk_mib).await?;
             }
             let newborn =
-                Newborn { id, tenant, settings, layer, room, revived, disk_mib, snapshot_id };
+                Newborn { id, tenant, settings, policy, room, revived, disk_mib, snapshot_id };
             let sandbox = this.register(newborn, &processes).await?;
             METRICS.create_seconds.observe(began.elapsed().as_secs_f64());
             Ok(sandbox)
@@ -92,7 +95,7 @@ impl Service {
         .await
     }
 
-    fn settings(&self, request: &CreateSandbox) -> Result<Settings> {
+    fn settings(&self, request: &CreateSandbox, policy: Policy) -> Result<Settings> {
         check::env(&request.env)?;
         check::labels(&request.labels)?;
         let ttl_seconds = request.ttl_seconds.unwrap_or(Some(self.config.defaults.ttl_seconds));
@@ -102,7 +105,7 @@ impl Service {
             idle_pause_seconds: check::seconds("idle_pause_seconds", request.idle_pause_seconds)?,
             env: request.env.clone(),
             labels: request.labels.clone(),
-            policy: request.policy.clone().unwrap_or_default(),
+            policy,
         })
     }
 
@@ -188,7 +191,8 @@ impl Service {
         newborn: Newborn,
         processes: &[ProcessRecord],
     ) -> Result<rest::Sandbox> {
-        let Newborn { id, tenant, settings, layer, room, revived, disk_mib, snapshot_id } = newborn;
+        let Newborn { id, tenant, settings, policy, room, revived, disk_mib, snapshot_id } =
+            newborn;
         let started_from = revived.started_from;
         let mut record = SandboxRecord {
             version: RECORD_VERSION,
@@ -214,7 +218,7 @@ impl Service {
         };
         revived.describe(&mut record, true);
         let inherited = revived.inherit(processes, record.generation).await?;
-        let (mut owner, mailbox) = self.assemble(record.clone(), revived.origin, layer)?;
+        let (mut owner, mailbox) = self.assemble(record.clone(), revived.origin, policy)?;
         fault::step("create.claimed").map_err(anyhow::Error::from)?;
         if let Err(error) = self.store.save_sandbox(&record, &inherited).await {
             // The write may have landed all the same.

@@ -1,7 +1,7 @@
 //! Why a request failed. Each front end maps these once.
 
 use blastwall_protocol::guest::Failure;
-use blastwall_protocol::rest::{Ended, Scope, ViolationKind};
+use blastwall_protocol::rest::{ApprovalState, Ended, Scope, ViolationKind};
 
 use crate::egress::PolicyError;
 use crate::metrics::label;
@@ -23,6 +23,26 @@ pub enum Error {
     SecretNotGranted(String),
     #[error("key `{0}` does not exist")]
     KeyNotFound(String),
+    #[error("secret `{0}` does not exist")]
+    SecretNotFound(String),
+    #[error("a secret named `{0}` exists")]
+    SecretExists(String),
+    #[error("policy `{0}` does not exist")]
+    PolicyNotFound(String),
+    #[error("a policy named `{0}` exists")]
+    PolicyExists(String),
+    #[error("policy `{0}` is built in")]
+    PolicyBuiltIn(String),
+    #[error("approval `{0}` does not exist")]
+    ApprovalNotFound(String),
+    #[error("the approval can no longer be answered ({})", label(.0))]
+    ApprovalClosed(ApprovalState),
+    #[error("the sandbox already has {} pending proposals", crate::limits::PENDING_APPROVALS)]
+    TooManyProposals,
+    #[error("the policy denies this command. {0}")]
+    CommandDenied(String),
+    #[error("the command was held for an approval, and {0}")]
+    CommandNotApproved(String),
     #[error("template `{name}` does not exist")]
     TemplateNotFound { name: String, known: String },
     #[error("sandbox `{0}` does not exist")]

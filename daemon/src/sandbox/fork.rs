@@ -47,7 +47,7 @@ impl Service {
         let parent = found.live()?;
         let mut inherited = parent.record.borrow().settings.clone();
         inherited.ttl_seconds = request.ttl_seconds.unwrap_or(inherited.ttl_seconds);
-        let layer = self.egress.compile(&inherited.policy)?;
+        let policy = self.compile(&inherited.policy)?;
         let children = request.children.unwrap_or_else(|| vec![ForkChild::default(); count]);
         let children = children
             .into_iter()
@@ -65,13 +65,13 @@ impl Service {
                 }
                 let room = this.admit(source.snapshot.shape.memory_mib, wait).await?;
                 let revived = this.revive(&source, Restore::Clone, false).await?;
-                let (tenant, layer, disk_mib) =
-                    (parent.tenant.clone(), layer.clone(), source.snapshot.disk_mib());
+                let (tenant, policy, disk_mib) =
+                    (parent.tenant.clone(), policy.clone(), source.snapshot.disk_mib());
                 let newborn = Newborn {
                     id,
                     tenant,
                     settings,
-                    layer,
+                    policy,
                     room,
                     revived,
                     disk_mib,

@@ -7,10 +7,13 @@ use std::time::Duration;
 use blastwall_protocol::guest::Client;
 use blastwall_protocol::rest::State;
 use futures::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::activity::{Activity, Hold};
+use super::approval::Desk;
 use super::owner::Owner;
+use super::policy::Compiled;
 use super::process::Table;
 use super::{Error, Result, Service};
 use crate::egress::Session;
@@ -33,6 +36,9 @@ pub struct Sandbox {
     pub agent: watch::Sender<Option<Client>>,
     pub egress: Arc<Session>,
     pub journal: Arc<Journal>,
+    /// The record's policy.
+    pub policy: Mutex<Compiled>,
+    pub desk: Desk,
     pub activity: Activity,
     pub processes: Table,
     pub mailbox: mpsc::Sender<Job>,

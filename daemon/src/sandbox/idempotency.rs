@@ -31,7 +31,7 @@ pub struct Reserved {
     _turn: Option<Turn>,
 }
 
-struct Turn(InFlight, Name);
+pub struct Turn(InFlight, Name);
 
 impl Service {
     pub(super) async fn reserve(
@@ -53,6 +53,12 @@ impl Service {
             return Err(Error::IdempotencyConflict);
         }
         Ok(Reserved { repeated: ids != fresh, ids, _turn: Some(turn) })
+    }
+
+    /// Waits until no other change to this kind of the tenant's objects is under way.
+    pub(super) async fn turn_for(&self, kind: &str, tenant: &str) -> Turn {
+        // No idempotency key holds a NUL.
+        self.in_flight.turn((tenant.into(), format!("\0{kind}"))).await
     }
 }
 

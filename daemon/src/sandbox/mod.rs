@@ -4,6 +4,7 @@
 //! each sandbox and makes all changes to it, so a client that leaves never cuts one short.
 
 mod activity;
+mod approval;
 mod caller;
 mod check;
 mod create;
@@ -18,10 +19,12 @@ mod keys;
 mod oversee;
 mod owner;
 mod pause;
+mod policy;
 mod ports;
 pub mod process;
 mod recover;
 mod revive;
+mod secrets;
 mod service;
 mod snapshots;
 mod state;

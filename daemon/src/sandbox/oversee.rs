@@ -1,15 +1,19 @@
 //! Connects a sandbox's traffic to its journal and its approvals.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 
 use blastwall_protocol::rest::{EventKind, Subject};
 use futures::future::BoxFuture;
 
+use super::approval;
+use super::handle::Sandbox;
 use crate::egress::{Overseer, Ruling};
 use crate::journal::Journal;
 
 pub struct Oversight {
     pub journal: Arc<Journal>,
+    /// Weak, since the sandbox holds the session that holds this.
+    pub sandbox: OnceLock<Weak<Sandbox>>,
 }
 
 impl Overseer for Oversight {
@@ -17,7 +21,13 @@ impl Overseer for Oversight {
         self.journal.record(event);
     }
 
-    fn ask(&self, _: Subject, _: Option<String>) -> BoxFuture<'static, Ruling> {
-        Box::pin(async { Ruling::Denied { why: "nobody can be asked".into() } })
+    fn ask(&self, subject: Subject, rule: Option<String>) -> BoxFuture<'static, Ruling> {
+        let sandbox = self.sandbox.get().and_then(Weak::upgrade);
+        Box::pin(async {
+            match sandbox {
+                Some(sandbox) => approval::ask(&sandbox, subject, rule, None).await,
+                None => Ruling::Denied { why: "the sandbox has ended".into() },
+            }
+        })
     }
 }

@@ -1,6 +1,6 @@
 //! Takes up what the last daemon left: adopts the sandboxes in the store, and removes all else.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -9,8 +9,7 @@ use chrono::Utc;
 
 use super::owner::Owner;
 use super::state::settle;
-use super::{Result, Service, process};
-use crate::egress::Layer;
+use super::{Result, Service, approval, process};
 use crate::id::Id;
 use crate::machine::Adopted;
 use crate::pool::Room;
@@ -20,15 +19,17 @@ impl Service {
     /// Returns once every sandbox can be found. Requests to one wait until its guest has answered.
     pub async fn recover(self: &Arc<Self>) -> anyhow::Result<()> {
         let (mut machines, mut owners) = (HashSet::new(), Vec::new());
+        self.store.all_secrets().await?.into_iter().for_each(|record| self.secrets.put(record));
+        let mut approvals = HashMap::<_, Vec<_>>::new();
+        for record in self.store.approvals_in_effect().await? {
+            approvals.entry(record.sandbox_id).or_default().push(record);
+        }
         let manifests = self.store.manifests().await?;
         let mut builds: HashSet<_> =
             manifests.into_iter().map(|manifest| manifest.platform.vmm.digest).collect();
         for mut record in self.store.live_sandboxes().await? {
             let Some(origin) = record.origin.clone() else { continue };
-            let layer = self.egress.compile(&record.settings.policy).unwrap_or_else(|error| {
-                tracing::warn!(sandbox = %record.id, "its policy no longer holds, so its network is closed: {error}");
-                Layer::closed()
-            });
+            let policy = self.compile_or_close(record.id, &record.settings.policy);
             let mut adopted = None;
             if let Some(machine) = &record.machine {
                 machines.insert(machine.id);
@@ -39,7 +40,7 @@ impl Service {
             record.state = settle(record.state, false);
             let _journal = self.journals.take_up(&record).await?;
             let (owner, mailbox) =
-                self.assemble(record, self.machines.blobs.hold(origin), layer)?;
+                self.assemble(record, self.machines.blobs.hold(origin), policy)?;
             owners.push((owner, mailbox, adopted, cut_short));
         }
         self.journals.complete_ended().await?;
@@ -48,6 +49,8 @@ impl Service {
             process::take_up(self, &owner.sandbox).await?;
             self.enrol(&owner.sandbox);
             let record = owner.record();
+            approval::take_up(&owner.sandbox, approvals.remove(&record.id).unwrap_or_default())
+                .await;
             if cut_short {
                 owner.announce(record.state).await;
             }
@@ -73,6 +76,9 @@ impl Service {
                 }
                 owner.run(mailbox).await;
             });
+        }
+        for left_by_ended in approvals.into_values().flatten() {
+            approval::withdraw_stored(self, left_by_ended).await;
         }
         Ok(())
     }

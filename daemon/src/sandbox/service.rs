@@ -18,18 +18,21 @@ use super::idempotency::InFlight;
 use super::keys::Keys;
 use super::oversee::Oversight;
 use super::owner::{self, Owner};
+use super::policy::Compiled;
+use super::secrets::Shelf;
 use super::{Caller, Error, Result, Scope, check, view};
 use crate::config::Config;
-use crate::egress::{Egress, Layer, Layers};
+use crate::egress::Egress;
 use crate::id::Id;
 use crate::journal::Journals;
 use crate::limits;
 use crate::machine::Machines;
 use crate::pool::{Capacity, Pool};
 use crate::snapshot::Pinned;
-use crate::store::{Paging, SandboxFilter, SandboxRecord, Store};
+use crate::store::{Paging, SandboxFilter, SandboxRecord, Settings, Store};
 use crate::template::Templates;
 use crate::vault::Vault;
+use crate::webhook::Webhook;
 
 pub struct Parts {
     pub config: Config,
@@ -39,6 +42,7 @@ pub struct Parts {
     pub pool: Arc<Pool>,
     pub egress: Arc<Egress>,
     pub vault: Vault,
+    pub webhook: Option<Webhook>,
     /// Holds a directory for each sandbox that has something to keep.
     pub dir: PathBuf,
 }
@@ -46,6 +50,7 @@ pub struct Parts {
 pub struct Service {
     parts: Parts,
     pub keys: Keys,
+    pub(super) secrets: Shelf,
     pub(super) capacity: Capacity,
     pub(super) in_flight: InFlight,
     pub(super) journals: Arc<Journals>,
@@ -82,6 +87,13 @@ impl Found {
         }
     }
 
+    pub fn settings(&self) -> Settings {
+        match self {
+            Self::Live(sandbox) => sandbox.record.borrow().settings.clone(),
+            Self::Ended(record) => record.settings.clone(),
+        }
+    }
+
     pub fn live(self) -> Result<Arc<Sandbox>> {
         match self {
             Self::Live(sandbox) => Ok(sandbox),
@@ -97,6 +109,7 @@ impl Service {
             journals: Journals::start(parts.store.clone()),
             parts,
             keys: Keys::default(),
+            secrets: Shelf::default(),
             in_flight: InFlight::default(),
             live: Mutex::default(),
             changes: TaskTracker::new(),
@@ -120,13 +133,14 @@ impl Service {
         self: &Arc<Self>,
         record: SandboxRecord,
         origin: Pinned,
-        layer: Arc<Layer>,
+        policy: Compiled,
     ) -> anyhow::Result<(Owner, mpsc::Receiver<Job>)> {
         let dir = self.dir.join(record.id.to_string());
         let journal = self.journals.open(&record);
-        let oversight = Arc::new(Oversight { journal: journal.clone() });
+        let oversight =
+            Arc::new(Oversight { journal: journal.clone(), sandbox: Default::default() });
         let session = || {
-            let layers = Layers { ceilings: Vec::new(), sandbox: layer.clone() };
+            let layers = policy.layers();
             let names = dir.join("names");
             self.egress.session(&record.tenant, layers, names, &origin.names, oversight.clone())
         };
@@ -151,8 +165,11 @@ impl Service {
             activity: Default::default(),
             processes: Default::default(),
             mailbox,
+            policy: Mutex::new(policy),
+            desk: Default::default(),
         });
         sandbox.answer_violations();
+        oversight.sandbox.get_or_init(|| Arc::downgrade(&sandbox));
         Ok((
             Owner {
                 service: self.clone(),
@@ -169,6 +186,8 @@ impl Service {
     pub(super) fn enrol(&self, sandbox: &Arc<Sandbox>) {
         owner::count(sandbox.record.borrow().state, 1);
         self.live.lock().insert(sandbox.id, sandbox.clone());
+        // Last, so that a change to a secret either comes before this or finds the sandbox.
+        self.attach_secrets(sandbox);
     }
 
     pub(super) fn forget(&self, id: Id) {
@@ -303,7 +322,7 @@ impl Service {
         usage.inspect_err(super::violation::check(&sandbox.journal, "a request for its usage"))
     }
 
-    fn select(&self, wanted: impl Fn(&SandboxRecord) -> bool) -> Vec<Arc<Sandbox>> {
+    pub(super) fn select(&self, wanted: impl Fn(&SandboxRecord) -> bool) -> Vec<Arc<Sandbox>> {
         self.live
             .lock()
             .values()

@@ -12,12 +12,14 @@ use crate::snapshot::Blobs;
 use crate::store::Store;
 use crate::template::Templates;
 use crate::trust::{self, Authority};
+use crate::webhook::Webhook;
 
 /// Also takes up the last daemon's sandboxes. The locks must be kept until the process exits.
 pub async fn assemble(
     given: Unprivileged,
 ) -> anyhow::Result<(Arc<Service>, Helper, (DaemonLock, HelperLock))> {
     let Unprivileged { config, data, egress, .. } = given;
+    let webhook = Webhook::new(&config.approvals, &given.roots)?;
     let helper = Helper::new(given.helper)?;
     let store = Store::open(&data.database(), &given.installation).await?;
     let authority = Authority::open(&store, &given.vault, &given.installation).await?;
@@ -45,6 +47,7 @@ pub async fn assemble(
         templates,
         pool,
         egress,
+        webhook,
         vault: given.vault,
         dir: data.sandboxes(),
     });

@@ -3,21 +3,27 @@
 //! Every commit survives a killed daemon. Those that a client is told are safe are then flushed,
 //! so that they survive a power failure too; a process's record need not outlast its VM.
 
+mod approvals;
 mod idempotency;
 mod journals;
 mod keys;
+mod policies;
 mod previews;
 mod processes;
 mod record;
 mod sandboxes;
+mod secrets;
 mod snapshots;
 mod templates;
 
+pub use approvals::{ApprovalFilter, ApprovalRecord};
 pub use journals::{EventFilter, EventRecord, JournalBatch};
 pub use keys::KeyRecord;
+pub use policies::PolicyRecord;
 pub use previews::PreviewRecord;
 pub use record::*;
 pub use sandboxes::SandboxFilter;
+pub use secrets::SecretRecord;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;

@@ -12,7 +12,7 @@ const LAYERS: &[&[&str]] = &[
     &["template"],
     &["machine"],
     &["vmm"],
-    &["helper", "trust"],
+    &["helper", "trust", "webhook"],
     &["net", "store"],
     // These two share types: a manifest names its host, and the host's images are blobs.
     &["host", "snapshot"],

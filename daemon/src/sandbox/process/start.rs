@@ -11,6 +11,7 @@ use super::{Process, Reader, cut_off, table};
 use crate::id::Id;
 use crate::limits;
 use crate::sandbox::handle::Sandbox;
+use crate::sandbox::policy::{Cleared, paths};
 use crate::sandbox::service::Found;
 use crate::sandbox::{Caller, Error, Idempotency, Result, Scope, Service, check, view};
 use crate::store::{Paging, PendingInput, ProcessRecord, RECORD_VERSION};
@@ -35,9 +36,10 @@ impl Service {
             return Ok(Reader::new(process, [0, 0]));
         }
         let (this, sandbox) = (self.clone(), found.live()?);
+        let cleared = sandbox.clear(&request).await?;
         self.detach(async move {
             let _reserved = reserved;
-            this.start(&sandbox, process_id, program, request).await
+            this.start(&sandbox, process_id, program, request, cleared).await
         })
         .await
     }
@@ -48,16 +50,24 @@ impl Service {
         id: Id,
         program: Program,
         request: rest::Exec,
+        cleared: Cleared,
     ) -> Result<Reader> {
         let (agent, starting) = sandbox.reach().await?;
         if sandbox.processes.count() >= limits::RUNNING_PROCESSES {
             return Err(Error::TooManyProcesses);
         }
         let (era, template) = (sandbox.processes.era(), sandbox.template()?);
-        let (generation, sandbox_env) = {
+        let (generation, sandbox_env, rules) = {
             let record = sandbox.record.borrow();
-            (record.generation, record.settings.env.clone())
+            let (policy, mut env) = (&record.settings.policy, record.settings.env.clone());
+            for (variable, name) in &policy.secrets {
+                env.insert(variable.clone(), self.placeholder(&sandbox.tenant, name));
+            }
+            let rules = [&policy.filesystem].into_iter().chain(&request.filesystem);
+            let rules = rules.filter_map(|rules| paths::for_guest(rules, &template)).collect();
+            (record.generation, env, rules)
         };
+        let event = cleared.event(id, &request, request.user.as_ref().unwrap_or(&template.user));
         let cwd = match (template.cwd, request.cwd) {
             (Some(base), Some(cwd)) => Some(GuestPath::new(std::path::Path::new(&base).join(cwd))),
             (base, cwd) => cwd.or(base).map(GuestPath::new),
@@ -76,7 +86,7 @@ impl Service {
             open_stdin: stays_open || pending_input.is_some(),
             terminal: request.pty.map(|size| TerminalSize { cols: size.cols, rows: size.rows }),
             timeout_ms: request.timeout_seconds.map(|seconds| (seconds * 1000.0).ceil() as u64),
-            rules: Vec::new(),
+            rules,
         };
         let record = ProcessRecord {
             version: RECORD_VERSION,
@@ -94,6 +104,7 @@ impl Service {
             exit: None,
         };
         self.store.save_process(&sandbox.tenant, sandbox.id, &record).await?;
+        sandbox.journal.record(event);
         let process = Process::new(record, &sandbox.dir);
         let mut reader = Reader::new(process.clone(), [0, 0]);
         reader.hold = Some(sandbox.activity.hold());
@@ -217,6 +228,7 @@ fn validate(request: &rest::Exec) -> Result<Program> {
         _ => return Err(Error::Invalid("give either `command` or `argv`".into())),
     };
     check::env(&request.env)?;
+    request.filesystem.as_ref().map_or(Ok(()), paths::check)?;
     for (field, value, most) in
         [("cwd", &request.cwd, limits::PATH_BYTES), ("user", &request.user, limits::USER_BYTES)]
     {

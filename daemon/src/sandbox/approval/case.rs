@@ -1,0 +1,213 @@
+//! The task that owns one pending approval.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use blastwall_protocol::rest::{Approval, ApprovalState, EventKind, Lasts, Subject};
+use chrono::{TimeDelta, Utc};
+use futures::FutureExt;
+
+use super::desk::{self, Folder, Intake, Response};
+use crate::egress::Ruling;
+use crate::id::Id;
+use crate::sandbox::handle::Sandbox;
+use crate::sandbox::{Error, Result, Service, deadline};
+use crate::store::{ApprovalRecord, RECORD_VERSION};
+
+struct Case {
+    sandbox: Arc<Sandbox>,
+    record: ApprovalRecord,
+    folder: Folder,
+}
+
+/// Holds until there is a ruling. Dropping the future withdraws the question.
+pub async fn ask(
+    sandbox: &Arc<Sandbox>,
+    subject: Subject,
+    rule: Option<String>,
+    reason: Option<String>,
+) -> Ruling {
+    let id = Id::generate();
+    let mut waiting = match sandbox.desk.take_in(id, &subject) {
+        Intake::Ruled(ruling) => return ruling,
+        Intake::Full(why) => return Ruling::Denied { why },
+        Intake::Joined(waiting) => waiting,
+        Intake::Opened(waiting, folder) => {
+            let seconds = sandbox.service.config.approvals.timeout_seconds;
+            let mut record = draft(sandbox, id, subject, seconds);
+            (record.approval.rule, record.approval.reason) = (rule, reason);
+            let case = Case { sandbox: sandbox.clone(), record, folder };
+            tokio::spawn(async {
+                if case.open().await.is_ok() {
+                    case.run().await;
+                }
+            });
+            waiting
+        }
+    };
+    // A pause for idleness would cut what is held.
+    let _awake = sandbox.activity.hold();
+    let ruling = waiting.wait_for(Option::is_some).await.ok().and_then(|ruling| ruling.clone());
+    ruling.unwrap_or_else(|| Ruling::Denied { why: "the question could not be recorded".into() })
+}
+
+pub async fn propose(sandbox: Arc<Sandbox>, record: ApprovalRecord) -> Result<Approval> {
+    let folder = match sandbox.desk.take_in(record.id, &record.approval.subject) {
+        Intake::Opened(_, folder) => folder,
+        Intake::Full(_) | Intake::Ruled(_) | Intake::Joined(_) => {
+            return Err(Error::TooManyProposals);
+        }
+    };
+    let (approval, case) = (record.approval.clone(), Case { sandbox, record, folder });
+    case.open().await?;
+    tokio::spawn(case.run());
+    Ok(approval)
+}
+
+/// After a restart, lasting answers hold again and proposals go on waiting. All else that was
+/// pending held a connection to the last daemon.
+pub async fn take_up(sandbox: &Arc<Sandbox>, records: Vec<ApprovalRecord>) {
+    for record in records {
+        let Approval { subject, state, answer, .. } = &record.approval;
+        if let Some(answer) = answer {
+            sandbox.desk.remember(subject, *state == ApprovalState::Approved, answer);
+        } else if matches!(subject, Subject::Policy { .. })
+            && let Intake::Opened(_, folder) = sandbox.desk.take_in(record.id, subject)
+        {
+            tokio::spawn(Case { sandbox: sandbox.clone(), record, folder }.run());
+        } else {
+            let approval = withdraw_stored(&sandbox.service, record).await.into();
+            sandbox.journal.record(EventKind::Approval { approval });
+        }
+    }
+}
+
+pub async fn withdraw_stored(service: &Service, mut record: ApprovalRecord) -> Approval {
+    record.approval.state = ApprovalState::Withdrawn;
+    save(service, &record).await.ok();
+    record.approval
+}
+
+pub fn draft(sandbox: &Sandbox, id: Id, subject: Subject, seconds: u64) -> ApprovalRecord {
+    let created_at = Utc::now();
+    let approval = Approval {
+        id: id.into(),
+        sandbox_id: sandbox.id.into(),
+        state: ApprovalState::Pending,
+        subject,
+        rule: None,
+        reason: None,
+        created_at,
+        expires_at: created_at + TimeDelta::seconds(seconds as i64),
+        answer: None,
+    };
+    let (version, tenant) = (RECORD_VERSION, sandbox.tenant.clone());
+    ApprovalRecord { version, id, tenant, sandbox_id: sandbox.id, approval }
+}
+
+async fn save(service: &Service, record: &ApprovalRecord) -> Result<()> {
+    let saved = service.store.save_approval(record).await.inspect_err(|error| {
+        tracing::warn!(sandbox = %record.sandbox_id, "cannot record an approval: {error:#}");
+    });
+    Ok(saved?)
+}
+
+impl Case {
+    async fn open(&self) -> Result<()> {
+        save(&self.sandbox.service, &self.record).await?;
+        self.report();
+        Ok(())
+    }
+
+    async fn run(mut self) {
+        let (sandbox, approval) = (self.sandbox.clone(), self.record.approval.clone());
+        let is_proposal = matches!(approval.subject, Subject::Policy { .. });
+        let mut webhook = pin!(consult(&sandbox.service, &approval).fuse());
+        let mut watched = sandbox.record.subscribe();
+        let (state, why) = loop {
+            let ended = watched.wait_for(|record| record.ended.is_some()).map(drop);
+            let mut response = tokio::select! {
+                biased;
+                () = ended => break (ApprovalState::Withdrawn, "the sandbox has ended"),
+                () = deadline::reached(Some(approval.expires_at)) => {
+                    break (ApprovalState::Expired, "nobody approved it in time");
+                }
+                () = sandbox.service.closing.cancelled() => match is_proposal {
+                    true => return,
+                    false => break (ApprovalState::Withdrawn, "the daemon is shutting down"),
+                },
+                () = self.folder.ruling.closed(), if !is_proposal => {
+                    match sandbox.desk.close_if_abandoned(self.record.id) {
+                        true => break (ApprovalState::Withdrawn, "it was withdrawn"),
+                        false => continue,
+                    }
+                }
+                Some(response) = self.folder.responses.recv() => response,
+                Some(response) = &mut webhook => response,
+            };
+            let reply = response.reply.take();
+            let outcome = self.settle(response).await;
+            let settled = outcome.is_ok();
+            if let Some(reply) = reply {
+                reply.send(outcome).ok();
+            }
+            if settled {
+                return;
+            }
+        };
+        self.record.approval.state = state;
+        save(&sandbox.service, &self.record).await.ok();
+        self.finish(Ruling::Denied { why: why.into() });
+    }
+
+    /// On failure it stays pending.
+    async fn settle(&mut self, Response { approve, mut answer, .. }: Response) -> Result<Approval> {
+        let (sandbox, mut record) = (self.sandbox.clone(), self.record.clone());
+        let proposed = match &record.approval.subject {
+            Subject::Policy { policy } => Some((**policy).clone()),
+            _ => None,
+        };
+        if proposed.is_some() || !sandbox.desk.can_remember() {
+            (answer.lasts, answer.until) = (Lasts::Once, None);
+        }
+        if let Some(policy) = proposed.filter(|_| approve) {
+            sandbox.ask(|owner| Box::pin(owner.replace_policy(policy))).await?;
+        }
+        record.approval.state =
+            if approve { ApprovalState::Approved } else { ApprovalState::Denied };
+        record.approval.answer = Some(answer.clone());
+        save(&sandbox.service, &record).await?;
+        self.record = record;
+        if answer.lasts != Lasts::Once {
+            sandbox.desk.remember(&self.record.approval.subject, approve, &answer);
+        }
+        self.finish(desk::ruling(approve, &answer));
+        Ok(self.record.approval.clone())
+    }
+
+    fn finish(&self, ruling: Ruling) {
+        self.sandbox.desk.close(self.record.id);
+        self.report();
+        self.folder.ruling.send_replace(Some(ruling));
+    }
+
+    fn report(&self) {
+        let approval = self.record.approval.clone().into();
+        self.sandbox.journal.record(EventKind::Approval { approval });
+    }
+}
+
+impl Drop for Case {
+    fn drop(&mut self) {
+        self.sandbox.desk.close(self.record.id);
+    }
+}
+
+/// Announces the approval to the webhook, and gives its decision if it makes one.
+async fn consult(service: &Service, approval: &Approval) -> Option<Response> {
+    let (approve, terms) = service.webhook.as_ref()?.announce(approval).await?;
+    let answer = super::answer("webhook", terms).inspect_err(|error| {
+        tracing::warn!(approval = approval.id, "the webhook's answer is not used: {error}");
+    });
+    Some(Response { approve, answer: answer.ok()?, reply: None })
+}

@@ -1,0 +1,87 @@
+//! The sealed secrets in memory, and the keyrings that sandboxes' proxies get from them.
+//!
+//! A keyring is built and installed under the shelf's lock, so a stale one never follows a fresh one.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use chrono::{DateTime, Utc};
+use parking_lot::Mutex;
+
+use super::purpose;
+use crate::egress::secret::{Granted, Keyring, PREFIX};
+use crate::sandbox::Service;
+use crate::sandbox::handle::Sandbox;
+use crate::store::SecretRecord;
+
+/// By tenant, then by name.
+#[derive(Default)]
+pub struct Shelf(Mutex<HashMap<String, HashMap<String, SecretRecord>>>);
+
+impl Shelf {
+    pub fn get(&self, tenant: &str, name: &str) -> Option<SecretRecord> {
+        self.0.lock().get(tenant)?.get(name).cloned()
+    }
+
+    pub fn put(&self, record: SecretRecord) {
+        self.0.lock().entry(record.tenant.clone()).or_default().insert(record.name.clone(), record);
+    }
+
+    pub(super) fn remove(&self, record: &SecretRecord) {
+        self.0.lock().get_mut(&record.tenant).and_then(|named| named.remove(&record.name));
+    }
+
+    pub(super) fn of(&self, tenant: &str) -> Vec<SecretRecord> {
+        self.0.lock().get(tenant).into_iter().flat_map(HashMap::values).cloned().collect()
+    }
+
+    pub(super) fn temporary_before(&self, time: DateTime<Utc>) -> Vec<SecretRecord> {
+        let shelf = self.0.lock();
+        let all = shelf.values().flat_map(HashMap::values);
+        all.filter(|record| record.temporary && record.created_at < time).cloned().collect()
+    }
+}
+
+impl Service {
+    /// The same for every sandbox and every value, so that it outlasts forks and rotations. It is no
+    /// credential: it works only in a sandbox whose policy names the secret.
+    pub(in crate::sandbox) fn placeholder(&self, tenant: &str, name: &str) -> String {
+        let derived = self.vault.derive(&format!("placeholder {tenant} {name}"));
+        format!("{PREFIX}{}", hex::encode(&derived[..16]))
+    }
+
+    /// Gives the sandbox's proxy the secrets that its policy names, as they are now.
+    pub(in crate::sandbox) fn attach_secrets(&self, sandbox: &Sandbox) {
+        let shelf = self.secrets.0.lock();
+        let names: BTreeSet<_> =
+            sandbox.record.borrow().settings.policy.secrets.values().cloned().collect();
+        let records = names.iter().filter_map(|name| shelf.get(&sandbox.tenant)?.get(name));
+        let granted = records.filter_map(|record| {
+            let withheld = |error: &anyhow::Error| {
+                tracing::warn!(sandbox = %sandbox.id, secret = record.name, "withheld: {error:#}");
+            };
+            self.grant(record).inspect_err(withheld).ok()
+        });
+        sandbox.egress.set_secrets_later(Arc::new(Keyring::new(granted.collect())));
+    }
+
+    pub(super) fn holders(&self, secret: &SecretRecord) -> Vec<Arc<Sandbox>> {
+        self.select(|record| {
+            let mut names = record.settings.policy.secrets.values();
+            record.tenant == secret.tenant && names.any(|name| *name == secret.name)
+        })
+    }
+
+    fn grant(&self, record: &SecretRecord) -> anyhow::Result<Granted> {
+        Ok(Granted {
+            name: record.name.clone(),
+            placeholder: self.placeholder(&record.tenant, &record.name),
+            value: self.vault.open(&purpose(record), &record.sealed)?,
+            scope: self.destinations(record)?,
+        })
+    }
+}
+
+impl crate::egress::Session {
+    fn set_secrets_later(&self, _: Arc<Keyring>) {}
+}

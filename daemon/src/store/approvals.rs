@@ -1,0 +1,88 @@
+//! Approvals, which go when their sandbox's record does.
+
+use anyhow::Result;
+use blastwall_protocol::rest::{Approval, ApprovalState, Lasts};
+use serde::{Deserialize, Serialize};
+
+use super::{Paging, Store, decode, decode_all};
+use crate::id::Id;
+use crate::limits;
+use crate::metrics::label;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ApprovalRecord {
+    pub version: u32,
+    pub id: Id,
+    pub tenant: String,
+    pub sandbox_id: Id,
+    pub approval: Approval,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ApprovalFilter {
+    pub state: Option<ApprovalState>,
+    pub sandbox: Option<Id>,
+}
+
+impl Store {
+    /// Also forgets the sandbox's oldest approvals that no longer have any effect.
+    pub async fn save_approval(&self, record: &ApprovalRecord) -> Result<()> {
+        let (approval, sandbox) = (&record.approval, record.sandbox_id.to_string());
+        let lasting = approval.answer.as_ref().is_some_and(|answer| answer.lasts != Lasts::Once);
+        let mut tx = self.writer.begin().await?;
+        sqlx::query(
+            "INSERT INTO approvals VALUES ($1, $2, $3, $4, $5, $6)
+             ON CONFLICT (id) DO UPDATE SET state = $4, lasting = $5, record = $6",
+        )
+        .bind(record.id.to_string())
+        .bind(&record.tenant)
+        .bind(&sandbox)
+        .bind(label(approval.state))
+        .bind(i64::from(lasting))
+        .bind(serde_json::to_string(record)?)
+        .execute(&mut *tx)
+        .await?;
+        sqlx::query(
+            "DELETE FROM approvals WHERE sandbox_id = $1 AND state <> 'pending' AND lasting = 0
+             AND id <= (SELECT id FROM approvals WHERE sandbox_id = $1 ORDER BY id DESC LIMIT 1 OFFSET $2)",
+        )
+        .bind(&sandbox)
+        .bind(limits::KEPT_APPROVALS)
+        .execute(&mut *tx)
+        .await?;
+        tx.commit().await?;
+        self.flush().await
+    }
+
+    pub async fn approval(&self, tenant: &str, id: Id) -> Result<Option<ApprovalRecord>> {
+        let sql = "SELECT record FROM approvals WHERE tenant = $1 AND id = $2";
+        let query = sqlx::query_scalar(sql).bind(tenant).bind(id.to_string());
+        query.fetch_optional(&self.readers).await?.map(decode).transpose()
+    }
+
+    pub async fn approvals(
+        &self,
+        tenant: &str,
+        filter: ApprovalFilter,
+        paging: Paging,
+    ) -> Result<Vec<ApprovalRecord>> {
+        let sql = "SELECT record FROM approvals WHERE tenant = $1 AND id < $2
+                   AND ($3 = '' OR state = $3) AND ($4 = '' OR sandbox_id = $4)
+                   ORDER BY id DESC LIMIT $5";
+        let query = sqlx::query_scalar(sql)
+            .bind(tenant)
+            .bind(paging.bound())
+            .bind(filter.state.map(label).unwrap_or_default())
+            .bind(filter.sandbox.map(String::from).unwrap_or_default())
+            .bind(i64::from(paging.limit));
+        decode_all(query.fetch_all(&self.readers).await?)
+    }
+
+    /// Of this node's sandboxes, those that are pending or may still cover something, oldest first.
+    pub async fn approvals_in_effect(&self) -> Result<Vec<ApprovalRecord>> {
+        let sql = "SELECT a.record FROM approvals a JOIN sandboxes s ON s.id = a.sandbox_id
+                   WHERE s.node = $1 AND (a.state = 'pending' OR (a.lasting = 1 AND s.ended_at IS NULL))
+                   ORDER BY a.id";
+        decode_all(sqlx::query_scalar(sql).bind(&self.node).fetch_all(&self.readers).await?)
+    }
+}
