@@ -1,13 +1,18 @@
 //! Flags that several commands share, and the parsers of their values.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 use blastwall_protocol::rest::{CreateSandbox, Exec, FilesystemPolicy};
 
+use crate::console::note;
 use crate::failure::hinted;
 use crate::process::{self, DetachKey, Streams};
+
+/// In the `base` template.
+const GUEST_HOME: &str = "/home/user";
 
 pub type Pair = (String, String);
 
@@ -81,6 +86,14 @@ pub struct FilesystemOptions {
 
 impl FilesystemOptions {
     pub fn rules(self) -> Option<FilesystemPolicy> {
+        // A shell turns `--hidden ~/.ssh` into a path that hides nothing in the sandbox.
+        let home = std::env::home_dir().filter(|home| !Path::new(GUEST_HOME).starts_with(home));
+        for path in self.writable.iter().chain(&self.hidden) {
+            if home.as_ref().is_some_and(|home| Path::new(path).starts_with(home)) {
+                let fix = "for the sandbox's own home, write a relative path";
+                note("warning", format!("{path} is in your home on this host; {fix}"));
+            }
+        }
         let writable = (!self.writable.is_empty()).then_some(self.writable);
         let rules = FilesystemPolicy { writable, hidden: self.hidden };
         (rules != FilesystemPolicy::default()).then_some(rules)

@@ -225,7 +225,7 @@ def test_learning_loses_no_file(cli, scratch):
     cli("run", "--learn", "make", "test").expect(125).refusal("`--`")
     assert unrelated.read_text() == "[package]\n"
 
-    earlier = '{"egress": {"allow": ["unused.example.com"], "deny": ["bad.example.com"]}}'
+    earlier = '{"egress": {"mode": "observe", "deny": ["bad.example.com"]}}'
     file = saved(scratch, earlier, "policy.json")
     cli("run", "--policy", file, "--learn", file, "--", "true").expect(0)
     assert json.loads(file.read_text())["egress"] == {"allow": [], "deny": ["bad.example.com"]}
@@ -261,7 +261,7 @@ def test_a_mistake_in_a_file_is_named_with_its_line(cli, governed, scratch):
         for command in (["create", "--policy"], ["policy", "set", "never"], ["policy", "check"]):
             cli(*command, file).expect(1).refusal(f"{file}: line 3: ", naming)
     file = saved(scratch, '[secrets]\n\nTOKEN = "missing"')
-    cli("policy", "apply", governed.id, file).refusal(f"{file}: line 3: ", "missing")
+    cli("policy", "apply", governed.id, file).refusal(f"{file}: line 3: ", "no secret")
     assert "line" not in cli("create", "--policy", file, "--allow", "a..b").refusal("a..b").stderr
     cli("policy", "check", saved(scratch, "")).refusal(str(file), "empty")
 
@@ -309,8 +309,10 @@ def test_a_policy_is_applied_or_proposed_and_a_blocked_request_gets_its_rule(
 def test_filesystem_flags_hold_for_an_upload_and_for_one_command(cli, governed, scratch):
     (scratch / "source").mkdir()
     saved(scratch / "source", "uploaded\n", "file")
-    script = "cat file; touch file || echo kept; touch /tmp/x && echo wrote"
-    ran = cli("run", "--dir", "source", "--policy", "read-only", "-c", script)
+    saved(scratch / "source", "private\n", ".env")
+    script = "cat file .env; touch file || echo kept; touch out/x /tmp/x && echo wrote"
+    flags = ["--policy", "read-only", "--writable", "out", "--hidden", ".env"]
+    ran = cli("run", "--dir", "source", *flags, "-c", script)
     assert ran.text().split() == ["uploaded", "kept", "wrote"]
 
     governed.set_policy()

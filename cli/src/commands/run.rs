@@ -8,7 +8,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use blastwall_protocol::rest::Isolation;
+use blastwall_protocol::rest::{FilesystemPolicy, Isolation};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::lifecycle::mention_boot;
@@ -119,7 +119,7 @@ async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemo
     };
 
     mention_boot(&sandbox);
-    exec.filesystem = filesystem.clone();
+    exec.filesystem = filesystem.clone().map(in_project);
     let work = async {
         if daemon.is_none() {
             check_foreign_daemon(&args.private, &client, sandbox.isolation)?;
@@ -150,6 +150,19 @@ async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemo
     }
     let written = args.records.write(&client, &sandbox.id, filesystem, ends).await;
     result.map(|outcome| if written { outcome.code() } else { process::PLATFORM_FAILED })
+}
+
+/// With `--dir`, relative paths start where the command does. A hidden one also stays hidden where
+/// it would be without `--dir`, since the policy may have meant that place.
+fn in_project(FilesystemPolicy { writable, mut hidden }: FilesystemPolicy) -> FilesystemPolicy {
+    let moved = |path: &String| {
+        let path = path.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+        (!path.starts_with(['/', '~'])).then(|| format!("{PROJECT}/{path}"))
+    };
+    hidden.extend(hidden.iter().filter_map(moved).collect::<Vec<_>>());
+    let writable =
+        writable.map(|paths| paths.into_iter().map(|path| moved(&path).unwrap_or(path)).collect());
+    FilesystemPolicy { writable, hidden }
 }
 
 struct Lease {
