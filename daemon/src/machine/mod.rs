@@ -148,7 +148,7 @@ impl Machine {
         }
     }
 
-    /// Ends its connections, and serves no more. The next daemon gives it a new gate.
+    /// Ends its connections, and serves no more. Only an adoption gives it a new gate.
     pub fn remove_gate(&mut self) {
         self.slot.gate = None;
     }

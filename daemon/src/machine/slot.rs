@@ -27,7 +27,7 @@ use crate::vmm::{self, Jail};
 
 pub struct Slot {
     pub jail: Jail,
-    /// `None` once the daemon is about to exit.
+    /// `None` once the machine, or the daemon, is about to go.
     pub gate: Option<Gate>,
     console: Console,
     claim: Claim,

@@ -63,13 +63,16 @@ impl Sandbox {
 }
 
 impl Owner {
-    /// Pauses the sandbox until it is resumed in so many words. A guest may be able to make a
+    /// Pauses the sandbox until it is explicitly resumed. A guest may be able to make a
     /// pause fail, so one that cannot be paused is ended.
     pub async fn detain(&mut self, kind: ViolationKind) {
         self.sandbox.record.send_modify(|record| record.paused_for = Some(kind));
-        if self.running.is_none() {
-            self.announce(self.record().state).await;
-        } else if let Err(error) = self.pause().await {
+        let Some(running) = &mut self.running else {
+            return self.announce(self.record().state).await;
+        };
+        // The guest runs on until it has synced, and can draw that out.
+        running.machine.remove_gate();
+        if let Err(error) = self.pause().await {
             self.end_for_violation(kind, format!("it could not be paused: {error}")).await;
         }
     }

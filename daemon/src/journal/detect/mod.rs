@@ -51,7 +51,10 @@ impl Detector {
                 if verdict.reason == Some(BlockedReason::MisplacedSecret) =>
             {
                 let HttpRequest { method, host, port, .. } = request;
-                let detail = format!("a secret's placeholder was in a {method} to {host}:{port}");
+                let rule =
+                    verdict.rule.as_ref().map(|rule| format!(" ({rule})")).unwrap_or_default();
+                let detail =
+                    format!("a secret's placeholder was in a {method} to {host}:{port}{rule}");
                 vec![(ViolationKind::MisplacedSecret, detail)]
             }
             // A guest that carries on after one of these must meet the reaction again.
