@@ -78,9 +78,16 @@ fn ignorable(bytes: &[u8], symbols: &[Symbol]) -> Vec<(usize, usize)> {
     let mut ranges = Vec::new();
     let last = bytes.len().saturating_sub(1);
     // Each is the nearest such place to the right. A name ends at a slash or a delimiter.
-    let (mut segment_end, mut slash, mut name_end) = (last, last, last);
+    let (mut segment_end, mut slash, mut name_end, mut not_space) = (last, last, last, last);
     let (mut only_padding, mut may_be_last) = (true, true);
     for (at, &byte) in bytes.iter().enumerate().rev() {
+        let starts_name = at == 0 || bytes[at - 1] == b'/';
+        if byte != b' ' {
+            not_space = at;
+        } else if starts_name {
+            // Some routers trim each segment.
+            ranges.push((at, not_space));
+        }
         if byte == b'/' {
             may_be_last &= only_padding;
             (slash, name_end, only_padding) = (at, at, true);
@@ -94,8 +101,8 @@ fn ignorable(bytes: &[u8], symbols: &[Symbol]) -> Vec<(usize, usize)> {
             // Windows drops dots and spaces from the end of a name, Rails and others take what
             // follows a dot for a format, and git servers serve `name.git` as `name`.
             only_padding &= byte == b'.' || byte == b' ';
-            let is_format = byte == b'.' && may_be_last && at > 0 && bytes[at - 1] != b'/';
-            let is_git = &bytes[at..name_end] == b".git" && at > 0 && bytes[at - 1] != b'/';
+            let is_format = byte == b'.' && may_be_last && !starts_name;
+            let is_git = &bytes[at..name_end] == b".git" && !starts_name;
             if only_padding || is_format || is_git {
                 ranges.push((at, name_end));
             }

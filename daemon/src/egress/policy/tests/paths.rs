@@ -90,7 +90,7 @@ fn no_spelling_of_a_path_slips_past_a_deny_rule() {
         /v1%252Fadmin/keys /v1/%2F/admin/keys /v1/.%2Fadmin/keys /v1;a/admin;b=c/keys;d \
         /v1/;a/admin/keys /;/v1/admin/keys /v1/admin;a%2Fb/keys /v1/admin/keys;/more \
         /v1/admin/keys%3F/more /v1/admin/keys%23 /v1/admin./keys%20 /v1/admin/keys.json \
-        /v1/admin/keys.json/ /v1/admin/keys.json;a /v1/admin.git/keys";
+        /v1/admin/keys.json/ /v1/admin/keys.json;a /v1/admin.git/keys /v1/%20%20admin/keys";
     for pattern in ["/v1/admin/keys", "/v1/Admin/keys/", "/v1/admin/**", "/*/adm*/keys", "/**/keys"]
     {
         for path in spellings.split(' ') {
