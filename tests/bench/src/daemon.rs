@@ -39,7 +39,8 @@ impl Daemon {
         let home = TempDir::with_prefix_in("blastwall-bench.", &options.scratch_dir)?;
         let (config, log) = (home.path().join("config.toml"), home.path().join("log"));
         fs::write(&config, settings)?;
-        let mut command = Command::new(&options.blastwall);
+        let (blastwall, vmm) = options.subject()?;
+        let mut command = Command::new(blastwall);
         for (name, _) in std::env::vars_os() {
             let text = name.to_string_lossy();
             if text.starts_with("BLASTWALL_") && !INHERITED.contains(&&*text) {
@@ -48,7 +49,7 @@ impl Daemon {
         }
         command
             .args(["serve", "--listen", "127.0.0.1:0", "--on-shutdown", "drain"])
-            .args(["--vmm", &options.vmm, "--config"])
+            .args(["--vmm", vmm, "--config"])
             .arg(config)
             .arg("--state-dir")
             .arg(home.path().join("state"))
@@ -57,9 +58,8 @@ impl Daemon {
             .stderr(File::create(&log)?)
             .process_group(0);
         let http = reqwest::Client::builder().no_proxy().timeout(PATIENCE).build()?;
-        let process = command
-            .spawn()
-            .with_context(|| format!("cannot run {}", options.blastwall.display()))?;
+        let process =
+            command.spawn().with_context(|| format!("cannot run {}", blastwall.display()))?;
         let mut this = Self { process, home, http, url: String::new(), key: String::new() };
         let deadline = Instant::now() + START_PATIENCE;
         while let Err(error) = this.reach().await {

@@ -17,18 +17,25 @@ const IDLE_CORES: f64 = 0.35;
 
 #[derive(Serialize)]
 pub struct Setup {
-    blastwall: String,
-    vmm: String,
-    /// QEMU emulates its guests, and the lab the host itself.
-    emulated: bool,
-    guest: Shape,
+    /// `None` if no measure started any.
+    #[serde(flatten)]
+    guests: Option<Guests>,
     cpu: String,
     cores: usize,
     memory_mib: u32,
     kernel: String,
 }
 
-impl Setup {
+#[derive(Serialize)]
+pub struct Guests {
+    blastwall: String,
+    vmm: String,
+    /// QEMU emulates its guests, and the lab the host itself.
+    emulated: bool,
+    guest: Shape,
+}
+
+impl Guests {
     pub fn describe(blastwall: &Path, manifest: &Manifest) -> anyhow::Result<Self> {
         let (build, version) =
             (&manifest.platform.vmm, Command::new(blastwall).arg("--version").output()?.stdout);
@@ -41,20 +48,30 @@ impl Setup {
             ),
             emulated: build.kind == VmmKind::Qemu || std::env::var_os("BLASTWALL_LAB").is_some(),
             guest: manifest.shape,
+        })
+    }
+}
+
+impl Setup {
+    pub fn describe(guests: Option<Guests>) -> Self {
+        Self {
+            guests,
             cpu: proc_field("/proc/cpuinfo", "model name").unwrap_or_default(),
             cores: cores(),
             memory_mib: memory_mib(),
             kernel: rustix::system::uname().release().to_string_lossy().into(),
-        })
+        }
     }
 }
 
 impl fmt::Display for Setup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { blastwall, vmm, emulated, guest, cpu, cores, memory_mib, kernel } = self;
-        let how = if *emulated { "an emulated CPU" } else { "KVM" };
-        let (vcpus, guest_mib) = (guest.vcpus, guest.memory_mib);
-        writeln!(f, "{blastwall}, {vmm} on {how}, guests of {vcpus} vCPU and {guest_mib} MiB")?;
+        let Self { guests, cpu, cores, memory_mib, kernel } = self;
+        if let Some(Guests { blastwall, vmm, emulated, guest }) = guests {
+            let how = if *emulated { "an emulated CPU" } else { "KVM" };
+            let (vcpus, guest_mib) = (guest.vcpus, guest.memory_mib);
+            writeln!(f, "{blastwall}, {vmm} on {how}, guests of {vcpus} vCPU and {guest_mib} MiB")?;
+        }
         writeln!(f, "{cpu}, {cores} cores, {memory_mib} MiB, Linux {kernel}")
     }
 }

@@ -11,23 +11,27 @@ mod report;
 mod rig;
 mod sys;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use clap::Parser;
 use tokio::signal::unix::{SignalKind, signal};
 
+use self::host::{Guests, Setup};
+use self::measure::Measure;
 use self::report::{Report, Series};
 use self::rig::Rig;
 
-/// Times sandboxes against the bare VMM, on daemons of its own. Needs root.
+/// Times sandboxes against the bare VMM, on daemons of its own, which needs root.
+///
+/// `--only rules` times just the decisions of egress policies, and needs no other option and no root.
 #[derive(Parser)]
 struct Options {
     /// The binary to measure
     #[arg(long, value_name = "FILE")]
-    blastwall: PathBuf,
+    blastwall: Option<PathBuf>,
     #[arg(long, value_parser = ["firecracker", "qemu"])]
-    vmm: String,
+    vmm: Option<String>,
     /// Also write the report, with every sample, to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -51,10 +55,17 @@ struct Options {
     scratch_dir: PathBuf,
 }
 
+impl Options {
+    /// The binary and the VMM.
+    fn subject(&self) -> anyhow::Result<(&Path, &str)> {
+        let subject = self.blastwall.as_deref().zip(self.vmm.as_deref());
+        subject.context("the measures of sandboxes need --blastwall and --vmm")
+    }
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     let options = Options::parse();
-    ensure!(rustix::process::geteuid().is_root(), "the benchmark starts daemons, so it needs root");
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let report = tokio::select! {
@@ -72,11 +83,24 @@ async fn main() -> anyhow::Result<()> {
 }
 
 async fn run(options: &Options) -> anyhow::Result<Report> {
-    eprintln!("Starting two daemons, each of which boots a guest for its snapshot");
-    let rig = Rig::start(options).await?;
+    // First, while no daemon of the benchmark's competes for the processor.
+    let decisions = measure::decisions::series(&options.only, options.samples)?;
     let mut measures = measure::all();
     measures.retain(|measure| measure.workload.name.contains(&options.only));
-    ensure!(!measures.is_empty(), "no measure is of `{}`", options.only);
+    if measures.is_empty() {
+        ensure!(!decisions.is_empty(), "no measure is of `{}`", options.only);
+        return Ok(Report::new(Setup::describe(None), decisions));
+    }
+    let (guests, mut series) = on_rig(options, &measures).await?;
+    series.extend(decisions);
+    Ok(Report::new(Setup::describe(Some(guests)), series))
+}
+
+async fn on_rig(options: &Options, measures: &[Measure]) -> anyhow::Result<(Guests, Vec<Series>)> {
+    let (blastwall, _) = options.subject()?;
+    ensure!(rustix::process::geteuid().is_root(), "the benchmark starts daemons, so it needs root");
+    eprintln!("Starting two daemons, each of which boots a guest for its snapshot");
+    let rig = Rig::start(options).await?;
     let mut series: Vec<_> = measures.iter().map(Series::of).collect();
     for round in 0..=usize::from(options.samples) {
         eprintln!("Round {round} of {}", options.samples);
@@ -97,5 +121,5 @@ async fn run(options: &Options) -> anyhow::Result<Report> {
             }
         }
     }
-    Ok(Report::new(host::Setup::describe(&options.blastwall, &rig.bare.manifest)?, series))
+    Ok((Guests::describe(blastwall, &rig.bare.manifest)?, series))
 }

@@ -50,6 +50,16 @@ struct Row {
 impl Series {
     pub fn of(measure: &Measure) -> Self {
         let &Measure { name, workload, unit, baseline, target, .. } = measure;
+        Self::new(name, workload, unit, baseline, target)
+    }
+
+    pub fn new(
+        name: &'static str,
+        workload: Workload,
+        unit: &'static str,
+        baseline: Option<&'static str>,
+        target: Option<f64>,
+    ) -> Self {
         let (samples, steps, failures) = Default::default();
         Self { name, workload, unit, baseline, target, samples, steps, on_busy_host: 0, failures }
     }

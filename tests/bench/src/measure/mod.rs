@@ -1,5 +1,6 @@
-//! What is measured. Each module gives its measures, and `all` lists the modules.
+//! What is measured. Each module gives its measures, and `all` lists those that need a rig.
 
+pub mod decisions;
 mod first_result;
 mod fork;
 mod transfer;
