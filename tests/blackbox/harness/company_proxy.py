@@ -1,4 +1,4 @@
-"""A company's HTTP proxy, which takes every tunnel to one address whatever was asked for."""
+"""A company's HTTP proxy. Whatever it is asked for, it reaches only servers at its own address."""
 
 import contextlib
 import http.server
@@ -8,28 +8,40 @@ import threading
 from .policy import basic
 
 USER, PASSWORD = "company", "p@ss word"
-# It answers a request for this host with a 403.
-REFUSED = "refused.corp.example.com"
+# It refuses a tunnel to this port.
+REFUSED_PORT = 8080
 
 
 class CompanyProxy(http.server.BaseHTTPRequestHandler):
     def do_CONNECT(self):
-        outside = self.server.outside
-        outside.tunnels.append(self.path)
-        host, _, port = self.path.rpartition(":")
-        if self.headers["Proxy-Authorization"] != f"Basic {basic(f'{USER}:{PASSWORD}')}":
-            self.send_error(407)
-        elif host == REFUSED:
+        port = int(self.path.rpartition(":")[2])
+        if not self._admit():
+            return
+        if port == REFUSED_PORT:
             self.send_error(403)
-        else:
-            with socket.create_connection((self.server.server_address[0], int(port))) as server:
-                self.send_response(200)
-                self.end_headers()
-                threading.Thread(target=_copy, args=(self.connection, server), daemon=True).start()
-                _copy(server, self.connection)
+            return
+        with socket.create_connection((self.server.server_address[0], port)) as server:
+            self.send_response(200)
+            self.end_headers()
+            threading.Thread(target=_copy, args=(self.connection, server), daemon=True).start()
+            _copy(server, self.connection)
+
+    def do_GET(self):
+        """Answers as those servers would."""
+        if self._admit():
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(self.server.server_address[0].encode())
 
     def log_message(self, *_):
         pass
+
+    def _admit(self):
+        self.server.outside.proxied.append(f"{self.command} {self.path}")
+        known = self.headers["Proxy-Authorization"] == f"Basic {basic(f'{USER}:{PASSWORD}')}"
+        if not known:
+            self.send_error(407)
+        return known
 
 
 def _copy(source, target):

@@ -77,7 +77,7 @@ class Outside:
         self.requests = []
         self.server_names = []
         self.datagrams = []
-        self.tunnels = []
+        self.proxied = []
         self.proceed = threading.Event()
         self.answers = {}
         for resolver in (self.resolver, self.host_resolver, self.neighbour_resolver):
