@@ -33,8 +33,8 @@ impl Watchers {
 
     pub fn record(&self, new: &Blocked) {
         let same = |old: &Blocked| {
-            (&old.host, old.port, old.protocol, old.reason, &old.rule)
-                == (&new.host, new.port, new.protocol, new.reason, &new.rule)
+            (&old.host, old.port, old.protocol, old.reason, &old.rule, &old.request)
+                == (&new.host, new.port, new.protocol, new.reason, &new.rule, &new.request)
         };
         for collected in self.0.lock().iter().filter_map(Weak::upgrade) {
             let mut collected = collected.lock();

@@ -4,13 +4,15 @@
 //! has one synthetic A record and no other data. Every other name does not exist: musl gives up on
 //! its search list after REFUSED, but not after NXDOMAIN.
 
-use blastwall_protocol::rest::{BlockedProtocol, BlockedReason};
+use blastwall_protocol::rest::{BlockedProtocol, BlockedReason, EventKind, Outcome};
 use hickory_proto::op::{Header, Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 use hickory_proto::serialize::binary::{BinDecodable, BinDecoder};
 
 use super::name::Name;
-use super::policy::layer::{Lookup, Refusal};
+use super::policy::Lookup;
+use super::policy::Refusal;
+use super::report::passed;
 use super::session::Session;
 
 const TTL_SECONDS: u32 = 30;
@@ -75,8 +77,12 @@ async fn look_up(question: &Query, session: &Session) -> Result<Option<Record>, 
         return Err(ResponseCode::NXDomain);
     }
     let lookup = session.judge_lookup(&name).map_err(|why| refuse(question, session, why))?;
-    if lookup == Lookup::Upstream
-        && session.resolve(&name).await.map_err(|_| ResponseCode::ServFail)?.is_empty()
+    if lookup == Lookup::Observed {
+        let verdict = passed(Outcome::Observed, None);
+        session.overseer.report(EventKind::Lookup { host: name.to_string(), verdict });
+    }
+    if lookup != Lookup::Local
+        && !session.exists(&name).await.map_err(|_| ResponseCode::ServFail)?
     {
         return Err(ResponseCode::NXDomain);
     }

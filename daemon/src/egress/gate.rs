@@ -144,7 +144,7 @@ async fn serve_connections(
 }
 
 async fn serve_dns_stream(guest: Peer, shared: Arc<Shared>) {
-    let mut stream = guest.stream(Vec::new(), None);
+    let mut stream = guest.stream(Vec::new());
     loop {
         let exchange = async {
             let length = usize::from(stream.read_u16().await.ok()?);

@@ -10,33 +10,42 @@ mod dns;
 mod gate;
 mod http;
 pub mod inspect;
+mod leaves;
+mod ledger;
 mod name;
 mod opening;
 mod oversight;
+mod parent;
+mod permit;
 pub mod policy;
 mod private;
 mod proxy;
 mod relay;
+mod report;
+mod route;
 pub mod secret;
 mod session;
 mod settings;
 mod synthetic;
 #[cfg(test)]
 mod tests;
+mod ticket;
+mod tls;
 mod upstream;
 
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use blastwall_protocol::rest::{self, BlockedProtocol, BlockedReason};
+use rustls::pki_types::CertificateDer;
 
 pub use blocked::BlockedWatch;
 pub use gate::Gate;
 pub use oversight::{Overseer, Ruling};
-pub use policy::layer::{Layer, Layers};
 pub use policy::rule::PolicyError;
+pub use policy::{Layer, Layers};
 pub use session::Session;
 pub use settings::{Private, Settings};
 
@@ -45,7 +54,9 @@ pub struct Egress {
     sets: policy::index::Sets,
     operator: Layer,
     private: private::PrivateAccess,
-    resolver: upstream::Resolver,
+    resolver: Arc<upstream::Resolver>,
+    parent: Option<Arc<parent::Parent>>,
+    tls: OnceLock<tls::Tls>,
     on_blocked: Box<dyn Fn(BlockedProtocol, BlockedReason) + Send + Sync>,
 }
 
@@ -58,14 +69,29 @@ impl Egress {
     ) -> anyhow::Result<Arc<Egress>> {
         let explain = |error: PolicyError| anyhow::anyhow!(error.with_hint());
         let sets = policy::index::Sets::parse(&settings.sets).map_err(explain)?;
+        let resolver = Arc::new(upstream::Resolver::new(&settings.resolvers)?);
         Ok(Arc::new(Egress {
             operator: Layer::compile(settings.allow.as_deref(), &settings.deny, &sets)
                 .map_err(explain)?,
             private: private::PrivateAccess::new(&settings.private, &sets, own_listeners)?,
-            resolver: upstream::Resolver::new(&settings.resolvers)?,
+            parent: parent::Parent::of(settings, &sets, resolver.clone())?.map(Arc::new),
+            resolver,
+            tls: OnceLock::new(),
             sets,
             on_blocked: Box::new(on_blocked),
         }))
+    }
+
+    /// Takes the authority that guests trust, and the roots that servers are verified against. Until
+    /// then, TLS to a host whose requests must be seen is refused.
+    pub fn set_trust(
+        &self,
+        certificate_pem: &str,
+        key_pem: &str,
+        roots: &[CertificateDer<'static>],
+    ) -> anyhow::Result<()> {
+        let tls = tls::Tls::new(certificate_pem, key_pem, roots)?;
+        self.tls.set(tls).map_err(|_| anyhow::anyhow!("the proxy has an authority already"))
     }
 
     pub fn sets(&self) -> &policy::index::Sets {
@@ -90,9 +116,9 @@ impl Egress {
         layers: Layers,
         names_file: PathBuf,
         inherited: &[String],
-        _overseer: Arc<dyn Overseer>,
+        overseer: Arc<dyn Overseer>,
     ) -> io::Result<Arc<Session>> {
         let names = synthetic::Names::open(names_file, inherited)?;
-        Ok(Arc::new(Session::new(self.clone(), tenant, layers, names)))
+        Ok(Arc::new(Session::new(self.clone(), tenant, layers, names, overseer)))
     }
 }

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::name::Host;
 use super::relay::Peer;
-use super::session::Ticket;
+use super::ticket::Ticket;
 
 const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long undecided bytes are held where any protocol may be spoken.
@@ -65,7 +65,7 @@ pub fn recognise(bytes: &[u8]) -> Option<Kind> {
 pub async fn read_web(guest: &Peer, ticket: &Ticket) -> io::Result<Opening> {
     let mut bytes = Vec::new();
     let recognised = timeout(OPENING_TIMEOUT, async {
-        while recognise(&bytes).is_none() && read_more(guest, &mut bytes, ticket).await? {}
+        while recognise(&bytes).is_none() && read_more(guest, &mut bytes).await? {}
         io::Result::Ok(())
     });
     recognised.await.unwrap_or(Ok(()))?;
@@ -96,7 +96,7 @@ pub async fn read_any(guest: &Peer, server: &Peer, ticket: &Ticket) -> io::Resul
         let hold = if sent == 0 { HOLD } else { Duration::ZERO };
         tokio::select! {
             biased;
-            more = read_more(guest, &mut bytes, ticket) => if !more? { break Kind::Other },
+            more = read_more(guest, &mut bytes) => if !more? { break Kind::Other },
             () = tokio::time::sleep(hold), if holding => {
                 server.write(&bytes[sent..]).await?;
                 sent = bytes.len();
@@ -114,23 +114,19 @@ pub async fn read_any(guest: &Peer, server: &Peer, ticket: &Ticket) -> io::Resul
 }
 
 /// Returns whether there was more.
-async fn read_more(guest: &Peer, bytes: &mut Vec<u8>, ticket: &Ticket) -> io::Result<bool> {
+async fn read_more(guest: &Peer, bytes: &mut Vec<u8>) -> io::Result<bool> {
     let more = guest.read().await?;
-    ticket.session.count_bytes(more.len());
     bytes.extend_from_slice(&more);
     Ok(!more.is_empty())
 }
 
 async fn check_hello(guest: &Peer, mut bytes: Vec<u8>, ticket: &Ticket) -> io::Result<Opening> {
-    let Ok(Some(server_name)) =
-        timeout(OPENING_TIMEOUT, read_hello(guest, &mut bytes, ticket)).await
+    let Ok(Some(server_name)) = timeout(OPENING_TIMEOUT, read_hello(guest, &mut bytes)).await
     else {
         return Err(ticket.refuse(BlockedProtocol::Tls, BlockedReason::Malformed));
     };
     match (server_name, &ticket.host) {
-        (Some(claim), _) => ticket
-            .check_claim(BlockedProtocol::Tls, &claim)
-            .map_err(|_| io::ErrorKind::PermissionDenied)?,
+        (Some(claim), _) => ticket.check_server_name(&claim)?,
         // TLS has no way to name an address.
         (None, Host::Literal(_)) => {}
         (None, Host::Name(_)) => {
@@ -141,11 +137,11 @@ async fn check_hello(guest: &Peer, mut bytes: Vec<u8>, ticket: &Ticket) -> io::R
 }
 
 /// The ClientHello's server name, if it has one. The outer `None` means that there is no ClientHello.
-async fn read_hello(guest: &Peer, bytes: &mut Vec<u8>, ticket: &Ticket) -> Option<Option<String>> {
+async fn read_hello(guest: &Peer, bytes: &mut Vec<u8>) -> Option<Option<String>> {
     let mut acceptor = Box::new(Acceptor::default());
     let mut fed = 0;
     while fed < MAX_HELLO_BYTES {
-        if fed == bytes.len() && !read_more(guest, bytes, ticket).await.ok()? {
+        if fed == bytes.len() && !read_more(guest, bytes).await.ok()? {
             return None;
         }
         fed += acceptor.read_tls(&mut &bytes[fed..]).ok().filter(|taken| *taken > 0)?;

@@ -1,7 +1,7 @@
 //! One connection from a guest: judge it, resolve its name, check its opening, then carry it.
 //!
 //! All of a connection's work happens in one future and spawns nothing, so dropping that future
-//! closes both sockets at once.
+//! closes all of its sockets at once.
 
 use std::io;
 use std::net::SocketAddr;
@@ -14,8 +14,9 @@ use super::http;
 use super::opening::{self, Kind, Opening};
 use super::policy::index::WEB_PORTS;
 use super::relay::{Peer, download, relay};
-use super::session::{Cleared, Session, Ticket};
-use super::upstream::dial;
+use super::route::Cleared;
+use super::session::Session;
+use super::ticket::Ticket;
 
 /// Serves a connection that the guest made to `dialled`.
 pub async fn serve(guest: Peer, dialled: SocketAddr, session: Arc<Session>) {
@@ -24,9 +25,10 @@ pub async fn serve(guest: Peer, dialled: SocketAddr, session: Arc<Session>) {
         Ok(ticket) => ticket,
         Err(why) => return session.refuse(&host, Some(dialled.port()), BlockedProtocol::Tcp, why),
     };
+    let guest = guest.counted_for(ticket.clone());
     tokio::select! {
         biased;
-        () = ticket.cut() => {}
+        () = ticket.cut() => guest.close_abruptly(),
         outcome = carry(&guest, &ticket) => match outcome {
             Ok(()) => guest.close_gently(),
             Err(error) => tracing::debug!(%host, port = ticket.port, %error, "connection ended"),
@@ -38,30 +40,43 @@ pub async fn serve(guest: Peer, dialled: SocketAddr, session: Arc<Session>) {
     drop(ticket);
 }
 
-async fn carry(guest: &Peer, ticket: &Ticket) -> io::Result<()> {
-    let cleared = ticket.clear().await?;
-    if WEB_PORTS.contains(&ticket.port) {
-        carry_web(guest, ticket, &cleared).await
-    } else {
-        carry_any(guest, ticket, &cleared).await
+async fn carry(guest: &Peer, ticket: &Arc<Ticket>) -> io::Result<()> {
+    let period = ticket.permit(guest.left()).await?;
+    let carrying = async {
+        let cleared = ticket.clear().await?;
+        if !WEB_PORTS.contains(&ticket.port) && ticket.pass_unread() {
+            carry_any(guest, ticket, &cleared).await
+        } else {
+            carry_web(guest, ticket, &cleared).await
+        }
+    };
+    tokio::select! {
+        outcome = carrying => outcome,
+        never = ticket.lapse_after(period) => never,
     }
 }
 
 /// The client speaks first, so the server is not dialled for an opening that fails its check.
-pub async fn carry_web(guest: &Peer, ticket: &Ticket, cleared: &Cleared) -> io::Result<()> {
+pub async fn carry_web(guest: &Peer, ticket: &Arc<Ticket>, cleared: &Cleared) -> io::Result<()> {
     let Opening { kind, bytes } = opening::read_web(guest, ticket).await?;
     if kind == Kind::Http {
-        return Box::pin(http::serve(guest, bytes, None, ticket, cleared)).await;
+        ticket.report(BlockedProtocol::Http);
+        return Box::pin(http::serve_plain(guest, bytes, None, ticket, cleared)).await;
     }
-    let server = Peer::new(dial(cleared).await?)?;
-    relay(guest, &server, bytes, download(&server, guest, &ticket.session), &ticket.session).await
+    if !ticket.pass_unread() {
+        return Box::pin(http::serve_tls(guest, bytes, ticket, cleared)).await;
+    }
+    ticket.report(BlockedProtocol::Tls);
+    let server = Peer::new(cleared.dial().await?)?;
+    relay(guest, &server, bytes, download(&server, guest)).await
 }
 
 /// The server may speak first. Its bytes flow at once, while the client's opening is still checked.
-async fn carry_any(guest: &Peer, ticket: &Ticket, cleared: &Cleared) -> io::Result<()> {
-    let server = Peer::new(dial(cleared).await?)?;
+async fn carry_any(guest: &Peer, ticket: &Arc<Ticket>, cleared: &Cleared) -> io::Result<()> {
+    ticket.report(BlockedProtocol::Tcp);
+    let server = Peer::new(cleared.dial().await?)?;
     let request = {
-        let mut downloading = pin!(download(&server, guest, &ticket.session));
+        let mut downloading = pin!(download(&server, guest));
         let mut reading = pin!(opening::read_any(guest, &server, ticket));
         let (opening, downloaded) = tokio::select! {
             opening = &mut reading => (opening?, false),
@@ -72,9 +87,10 @@ async fn carry_any(guest: &Peer, ticket: &Ticket, cleared: &Cleared) -> io::Resu
         };
         if opening.kind != Kind::Http {
             let rest = async { if downloaded { Ok(()) } else { downloading.await } };
-            return relay(guest, &server, opening.bytes, rest, &ticket.session).await;
+            return relay(guest, &server, opening.bytes, rest).await;
         }
         opening.bytes
     };
-    Box::pin(http::serve(guest, request, Some(server), ticket, cleared)).await
+    ticket.read_requests();
+    Box::pin(http::serve_plain(guest, request, Some(server), ticket, cleared)).await
 }

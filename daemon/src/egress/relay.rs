@@ -16,14 +16,19 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::task::coop;
 
-use super::session::Session;
+use super::ticket::Ticket;
 
 const BUFFER_BYTES: usize = 64 * 1024;
 /// A quiet connection may live for ever, but only while both ends still exist.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
 
 /// A socket that can be read and written at once.
-pub struct Peer(Arc<TcpStream>);
+#[derive(Clone)]
+pub struct Peer {
+    socket: Arc<TcpStream>,
+    /// On the guest's side, where bytes are counted.
+    ticket: Option<Arc<Ticket>>,
+}
 
 impl Peer {
     pub fn new(socket: TcpStream) -> io::Result<Peer> {
@@ -31,51 +36,74 @@ impl Peer {
         options.set_linger(Some(Duration::ZERO))?;
         options.set_tcp_keepalive(&KEEPALIVE)?;
         socket.set_nodelay(true)?;
-        Ok(Peer(Arc::new(socket)))
+        Ok(Peer { socket: Arc::new(socket), ticket: None })
+    }
+
+    pub fn counted_for(self, ticket: Arc<Ticket>) -> Peer {
+        Peer { ticket: Some(ticket), ..self }
+    }
+
+    fn count_read(&self, bytes: usize) {
+        self.ticket.iter().for_each(|ticket| ticket.count_sent(bytes));
+    }
+
+    fn count_written(&self, bytes: usize) -> usize {
+        self.ticket.iter().for_each(|ticket| ticket.count_received(bytes));
+        bytes
     }
 
     /// Lets what is queued be delivered after the socket is dropped.
     pub fn close_gently(&self) {
         // This fails only on a socket that is already dead.
-        let _ = SockRef::from(&*self.0).set_linger(None);
+        let _ = SockRef::from(&*self.socket).set_linger(None);
+    }
+
+    pub fn close_abruptly(&self) {
+        let _ = SockRef::from(&*self.socket).set_linger(Some(Duration::ZERO));
     }
 
     pub fn end_output(&self) -> io::Result<()> {
-        SockRef::from(&*self.0).shutdown(Shutdown::Write)
+        SockRef::from(&*self.socket).shutdown(Shutdown::Write)
     }
 
     /// Completes when the other end resets the connection, whether or not anything is reading.
     pub async fn broken(&self) {
-        let _ = self.0.ready(Interest::ERROR).await;
+        let _ = self.socket.ready(Interest::ERROR).await;
+    }
+
+    /// Completes when the other end has ended its output, even if some of that is still unread.
+    pub async fn left(&self) {
+        // The socket is not registered for urgent data, so of this interest only the hang-up remains.
+        let _ = self.socket.ready(Interest::PRIORITY).await;
     }
 
     /// The next bytes, or none at the end. The buffer exists only once there is something to read.
     pub async fn read(&self) -> io::Result<Vec<u8>> {
         coop::consume_budget().await;
         loop {
-            self.0.readable().await?;
+            self.socket.readable().await?;
             let mut buffer = Vec::with_capacity(BUFFER_BYTES);
-            match self.0.try_read_buf(&mut buffer) {
+            match self.socket.try_read_buf(&mut buffer) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                result => return result.map(|_| buffer),
+                result => return result.map(|length| self.count_read(length)).map(|()| buffer),
             }
         }
     }
 
     pub async fn write(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
-            self.0.writable().await?;
-            match self.0.try_write(bytes) {
+            self.socket.writable().await?;
+            match self.socket.try_write(bytes) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                result => bytes = &bytes[result?..],
+                result => bytes = &bytes[self.count_written(result?)..],
             }
         }
         Ok(())
     }
 
-    /// The socket as a stream that starts with `unread`, and counts its traffic for `session`.
-    pub fn stream(&self, unread: Vec<u8>, session: Option<Arc<Session>>) -> Stream {
-        Stream { socket: self.0.clone(), unread: unread.into(), session }
+    /// The socket as a stream that starts with `unread`.
+    pub fn stream(&self, unread: Vec<u8>) -> Stream {
+        Stream { peer: self.clone(), unread: unread.into() }
     }
 }
 
@@ -85,12 +113,11 @@ pub async fn relay(
     server: &Peer,
     first: Vec<u8>,
     downloading: impl Future<Output = io::Result<()>>,
-    session: &Session,
 ) -> io::Result<()> {
     let uploading = async {
         server.write(&first).await?;
         drop(first);
-        upload(guest, server, session).await
+        upload(guest, server).await
     };
     tokio::try_join!(uploading, downloading)?;
     server.close_gently();
@@ -98,10 +125,9 @@ pub async fn relay(
 }
 
 /// Copies from the guest until it ends its output, and passes that end on.
-async fn upload(guest: &Peer, server: &Peer, session: &Session) -> io::Result<()> {
+async fn upload(guest: &Peer, server: &Peer) -> io::Result<()> {
     loop {
         let bytes = guest.read().await?;
-        session.count_bytes(bytes.len());
         // A server that stops reading may have said why, and `download` has yet to deliver that.
         if bytes.is_empty() {
             return server.end_output().or(Ok(()));
@@ -113,10 +139,9 @@ async fn upload(guest: &Peer, server: &Peer, session: &Session) -> io::Result<()
 }
 
 /// Copies from the server until it ends its output, and passes that end on.
-pub async fn download(server: &Peer, guest: &Peer, session: &Session) -> io::Result<()> {
+pub async fn download(server: &Peer, guest: &Peer) -> io::Result<()> {
     loop {
         let bytes = server.read().await?;
-        session.count_bytes(bytes.len());
         if bytes.is_empty() {
             return guest.end_output();
         }
@@ -124,18 +149,10 @@ pub async fn download(server: &Peer, guest: &Peer, session: &Session) -> io::Res
     }
 }
 
-/// Shutting a stream down does nothing: the owner of the `Peer` decides how the connection ends.
+/// Shutting a stream down says that it ended in good order, and so closes it gently.
 pub struct Stream {
-    socket: Arc<TcpStream>,
-    pub unread: Bytes,
-    session: Option<Arc<Session>>,
-}
-
-impl Stream {
-    fn count(&self, bytes: usize) -> usize {
-        self.session.iter().for_each(|session| session.count_bytes(bytes));
-        bytes
-    }
+    peer: Peer,
+    unread: Bytes,
 }
 
 impl AsyncRead for Stream {
@@ -151,10 +168,10 @@ impl AsyncRead for Stream {
             return Poll::Ready(Ok(()));
         }
         loop {
-            ready!(self.socket.poll_read_ready(cx))?;
-            match self.socket.try_read_buf(buffer) {
+            ready!(self.peer.socket.poll_read_ready(cx))?;
+            match self.peer.socket.try_read_buf(buffer) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                result => return Poll::Ready(result.map(|length| _ = self.count(length))),
+                result => return Poll::Ready(result.map(|length| self.peer.count_read(length))),
             }
         }
     }
@@ -175,10 +192,10 @@ impl AsyncWrite for Stream {
         slices: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         loop {
-            ready!(self.socket.poll_write_ready(cx))?;
-            match self.socket.try_write_vectored(slices) {
+            ready!(self.peer.socket.poll_write_ready(cx))?;
+            match self.peer.socket.try_write_vectored(slices) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                result => return Poll::Ready(result.map(|length| self.count(length))),
+                result => return Poll::Ready(result.map(|length| self.peer.count_written(length))),
             }
         }
     }
@@ -192,6 +209,8 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+        self.peer.close_gently();
+        // The other end may be gone already, with all that it wanted.
+        Poll::Ready(self.peer.end_output().or(Ok(())))
     }
 }

@@ -1,6 +1,7 @@
 //! The `[egress]` table of the configuration file, as written. `Egress::new` checks it.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::PathBuf;
 
 use serde::Deserialize;
@@ -18,6 +19,23 @@ pub struct Settings {
     /// The operator's ceiling. Absent, it limits nothing.
     pub allow: Option<Vec<String>>,
     pub deny: Vec<String>,
+    /// An HTTP proxy that connections go through, once they have passed the policy.
+    pub proxy: Option<ProxyUrl>,
+    /// Rules for the hosts that are dialled directly all the same.
+    pub no_proxy: Vec<String>,
+    /// Gives the proxy names, unresolved. It must then keep sandboxes from private addresses itself.
+    pub proxy_resolves: bool,
+}
+
+/// May hold a password, so it is never shown.
+#[derive(Clone, Deserialize)]
+#[serde(transparent)]
+pub struct ProxyUrl(pub(super) String);
+
+impl fmt::Debug for ProxyUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("ProxyUrl(..)")
+    }
 }
 
 /// Permission to reach non-public addresses. Each key that is present narrows it.

@@ -1,4 +1,4 @@
-//! The only code here that sends packets from the host: resolving a name, and dialling cleared addresses.
+//! The only code here that sends packets from the host: resolving a name, and dialling addresses.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -19,7 +19,6 @@ use tokio::time::{sleep, timeout};
 
 use super::name::Name;
 use super::policy::rule::trim;
-use super::session::Cleared;
 
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(15);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(20);
@@ -99,9 +98,9 @@ fn server(text: &str) -> anyhow::Result<NameServerConfig> {
 }
 
 /// Connects to whichever of the addresses answers first, preferring the earlier ones.
-pub async fn dial(cleared: &Cleared) -> io::Result<TcpStream> {
+pub async fn dial(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
     let race = async {
-        let mut waiting = cleared.addresses().iter();
+        let mut waiting = addresses.iter();
         let mut attempts = FuturesUnordered::new();
         let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
         loop {

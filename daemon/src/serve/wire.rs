@@ -23,6 +23,7 @@ pub async fn assemble(
     let helper = Helper::new(given.helper)?;
     let store = Store::open(&data.database(), &given.installation).await?;
     let authority = Authority::open(&store, &given.vault, &given.installation).await?;
+    egress.set_trust(&authority.certificate_pem, &authority.key_pem, &given.roots)?;
     let trusted = trust::guest_bundle(&given.roots, &authority);
     let machines = Machines::new(
         helper.clone(),

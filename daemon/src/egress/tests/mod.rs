@@ -2,8 +2,18 @@
 //! put to the pure functions alone.
 
 mod addresses;
+mod bodies;
 mod connections;
+mod events;
+mod holds;
 mod lookups;
+mod overseer;
+mod parent;
 mod record;
 mod requests;
 pub(super) mod rig;
+mod secrets;
+mod seen;
+mod tightening;
+mod tls;
+mod web;

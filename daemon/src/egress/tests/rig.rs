@@ -14,6 +14,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::overseer::Recorder;
 use crate::egress::{BlockedWatch, Egress, Gate, Layers, Session, Settings};
 
 pub const NAME: &str = "app.example.com";
@@ -43,7 +44,8 @@ pub struct Rig {
     pub dns: SocketAddr,
     proxy: SocketAddr,
     dialled: Arc<Mutex<HashMap<SocketAddr, SocketAddr>>>,
-    watch: BlockedWatch,
+    pub overseer: Arc<Recorder>,
+    pub watch: BlockedWatch,
     _resolver: AbortOnDropHandle<()>,
     _directory: tempfile::TempDir,
 }
@@ -62,17 +64,22 @@ impl Rig {
     }
 
     pub async fn closed() -> Rig {
+        Rig::with(Settings::default()).await
+    }
+
+    pub async fn with(settings: Settings) -> Rig {
         let resolver = UdpSocket::bind("127.0.0.1:0").await.unwrap();
         let resolvers = vec![resolver.local_addr().unwrap().to_string()];
-        let mut settings = Settings { resolvers, ..Settings::default() };
+        let mut settings = Settings { resolvers, ..settings };
         settings.allow_private("*.example.com");
         settings.allow_private("127.0.0.1");
         let egress = Egress::new(&settings, Vec::new(), |_, _| {}).unwrap();
         let directory = tempfile::tempdir().unwrap();
         let sandbox = egress.compile(&policy(&["*", "127.0.0.1"], &[])).unwrap();
         let layers = Layers { ceilings: Vec::new(), sandbox };
+        let overseer = Arc::new(Recorder::default());
         let session = egress
-            .session("acme", layers, directory.path().join("names"), &[], Arc::new(Absent))
+            .session("acme", layers, directory.path().join("names"), &[], overseer.clone())
             .unwrap();
 
         let dns = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
@@ -91,6 +98,7 @@ impl Rig {
             _resolver: AbortOnDropHandle::new(tokio::spawn(resolve(resolver, upstream.clone()))),
             _directory: directory,
             egress,
+            overseer,
             session,
             server,
             upstream,
@@ -107,6 +115,19 @@ impl Rig {
         }
         let sandbox = self.egress.compile(&policy).unwrap();
         soon(self.session.set_layers(Layers { ceilings: Vec::new(), sandbox })).await;
+    }
+
+    /// Takes the `egress` of a policy, in which `HERE` is the server's name and port, and opens the gate.
+    pub async fn set_egress(&self, egress: serde_json::Value) {
+        let text = egress.to_string().replace("HERE", &format!("{NAME}:{}", self.port));
+        let policy = Policy { egress: serde_json::from_str(&text).unwrap(), ..Policy::default() };
+        let sandbox = self.egress.compile(&policy).unwrap();
+        soon(self.session.set_layers(Layers { ceilings: Vec::new(), sandbox })).await;
+        self.gate.as_ref().unwrap().open(self.session.clone());
+    }
+
+    pub async fn dial(&self, name: &str) -> TcpStream {
+        self.try_dial(self.address_of(name).await, self.port).await.unwrap()
     }
 
     pub async fn send_query(&self, query: &[u8]) -> Message {
@@ -147,8 +168,7 @@ impl Rig {
 
     /// The guest's and the server's ends of a connection to `name`.
     pub async fn connect(&self, name: &str) -> (TcpStream, TcpStream) {
-        let guest = self.try_dial(self.address_of(name).await, self.port).await.unwrap();
-        (guest, self.accept().await)
+        (self.dial(name).await, self.accept().await)
     }
 
     pub async fn accept(&self) -> TcpStream {
@@ -222,18 +242,4 @@ pub async fn read_to_end(stream: &mut TcpStream) -> String {
 pub async fn assert_reset(stream: &mut TcpStream) {
     let outcome = soon(stream.read(&mut [0; 64])).await;
     assert_eq!(outcome.map_err(|error| error.kind()), Err(io::ErrorKind::ConnectionReset));
-}
-
-struct Absent;
-
-impl crate::egress::Overseer for Absent {
-    fn report(&self, _: blastwall_protocol::rest::EventKind) {}
-
-    fn ask(
-        &self,
-        _: blastwall_protocol::rest::Subject,
-        _: Option<String>,
-    ) -> futures::future::BoxFuture<'static, crate::egress::Ruling> {
-        Box::pin(async { crate::egress::Ruling::Denied { why: String::new() } })
-    }
 }
