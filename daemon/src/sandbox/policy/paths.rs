@@ -29,8 +29,8 @@ fn mistake(position: usize, path: &str) -> Option<String> {
         format!("a path has at most {} bytes", limits::PATH_BYTES)
     } else if path.contains('\0') {
         "the path holds a NUL byte".into()
-    } else if path.starts_with(['~', '$']) {
-        "`~` and variables are not expanded; write the path in full, as in `/home/user/.ssh`".into()
+    } else if path.starts_with(['~', '$']) && path.split('/').next() != Some("~") {
+        "only `~` by itself is expanded; write `~/.ssh`, or the path in full".into()
     } else if path.contains('*') {
         "a path takes no `*`; a directory covers all that is in it".into()
     } else {
@@ -61,9 +61,9 @@ mod tests {
     #[test]
     fn a_path_that_would_not_mean_what_it_says_is_refused_by_position() {
         for (path, words) in
-            [(" \r", "empty"), ("~/.ssh", "expanded"), ("$HOME/x", "expanded"), ("*.pem", "`*`")]
+            [(" \r", "empty"), ("~root/.ssh", "expanded"), ("$HOME/x", "expanded"), ("*.pem", "`*`")]
         {
-            let rules = FilesystemPolicy { writable: None, hidden: vec!["ok".into(), path.into()] };
+            let rules = FilesystemPolicy { writable: None, hidden: vec!["~/ok".into(), path.into()] };
             let error = check(&rules).unwrap_err().to_string();
             assert!(error.contains("filesystem.hidden[1]") && error.contains(words), "{error}");
         }
