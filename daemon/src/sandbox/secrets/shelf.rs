@@ -62,7 +62,7 @@ impl Service {
             };
             self.grant(record).inspect_err(withheld).ok()
         });
-        sandbox.egress.set_secrets_later(Arc::new(Keyring::new(granted.collect())));
+        sandbox.egress.set_secrets(Arc::new(Keyring::new(granted.collect())));
     }
 
     pub(super) fn holders(&self, secret: &SecretRecord) -> Vec<Arc<Sandbox>> {
@@ -80,8 +80,4 @@ impl Service {
             scope: self.destinations(record)?,
         })
     }
-}
-
-impl crate::egress::Session {
-    fn set_secrets_later(&self, _: Arc<Keyring>) {}
 }
