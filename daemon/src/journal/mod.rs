@@ -112,10 +112,14 @@ impl Journal {
 
     /// Reports a sign of a violation that no event shows.
     pub fn suspect(&self, kind: ViolationKind, detail: String) {
-        let begins = self.detector.lock().begins_episode(kind);
-        if begins {
+        if self.begins_episode(kind) {
             self.raise(kind, detail);
         }
+    }
+
+    /// Counts a sign of this kind, and says whether it is the first of its episode.
+    pub fn begins_episode(&self, kind: ViolationKind) -> bool {
+        self.detector.lock().begins_episode(kind)
     }
 
     fn raise(&self, kind: ViolationKind, detail: String) {

@@ -87,8 +87,10 @@ impl Owner {
             halt = machine.assign_blame(halt).await;
         }
         if let Some(kind) = halt.violation {
-            let detail = halt.detail.clone();
-            self.sandbox.report(Violation { kind, detail, reaction: Reaction::End });
+            if self.sandbox.journal.begins_episode(kind) {
+                let detail = halt.detail.clone();
+                self.sandbox.report(Violation { kind, detail, reaction: Reaction::End });
+            }
             if self.sandbox.reaction_to(kind) != Reaction::Record {
                 return self.end_for_violation(kind, halt.detail).await;
             }

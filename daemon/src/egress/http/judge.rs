@@ -87,7 +87,11 @@ impl Connection {
         let Ticket { session, host, port, .. } = &*self.ticket;
         let applied =
             session.keyring().apply(host, *port, method, path, self.wire != Wire::Plain, headers);
-        applied.map_err(|misplaced| Denial::because(BlockedReason::MisplacedSecret, misplaced.why))
+        applied.map_err(|misplaced| {
+            let mut denial = Denial::because(BlockedReason::MisplacedSecret, misplaced.why);
+            denial.refusal.rule = misplaced.secret.map(|name| format!("secret {name}").into());
+            denial
+        })
     }
 
     fn check_unjudged(&self, head: &mut Parts) -> Result<(), Fault> {
