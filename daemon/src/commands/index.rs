@@ -150,6 +150,7 @@ impl Wide {
         if let Some(rule) = self.step(vec![ROOT], &program.into(), &mut states, budget)? {
             return Ok(Some(rule));
         }
+        let mut has_operand = false;
         for (place, word) in words.iter().enumerate().skip(1) {
             if states.is_empty() {
                 return Ok(None);
@@ -159,13 +160,14 @@ impl Wide {
             // In `-C -C "$x"`, the second `-C` is itself a value.
             let is_value = before.is_some_and(|it| valued.iter().any(|option| it.is(option)))
                 && (place == 2 || !words[place - 2].may_be_option());
-            if is_value && !word.is_many() {
+            if is_value && !has_operand && !word.is_many() {
                 continue;
             }
             let may_be_skipped = word.is_many()
                 || word.may_be_option()
                 || word.prefix().starts_with('+')
                 || before.is_some_and(|it| it.may_be_option() && !it.prefix().contains('='));
+            has_operand |= !may_be_skipped;
             let from: Vec<usize> = states.iter().copied().collect();
             states.retain(|&state| may_be_skipped || self.0.0[state].repeats);
             let attached = word.known().filter(|text| text.starts_with('-'));

@@ -84,7 +84,7 @@ fn mistaken(action: Action, globs: &[Glob], is_closed: bool) -> Option<&'static 
     if !is_closed {
         return Some("has no effect, since the default is allow");
     }
-    if name.as_literal().is_some_and(programs::is_opaque) {
+    if program.as_literal().is_some_and(|path| programs::is_opaque(&path.into())) {
         return Some("has no effect: what this program runs cannot be judged");
     }
     if name.as_literal() == Some(WRITE) {

@@ -12,8 +12,9 @@ pub const DECLARATIONS: [&str; 5] = ["export", "declare", "typeset", "local", "r
 
 const NOT_A_NAME: &str = "the name of a variable in it is computed or has a subscript";
 
-pub fn read(reading: &mut Reading, name: &str, words: &[Word]) -> Result<(), Doubt> {
-    let arguments = &words[1..];
+pub fn read(reading: &mut Reading, words: &[Word]) -> Result<(), Doubt> {
+    let [Word::Known(name), arguments @ ..] = words else { return Ok(()) };
+    let name = name.as_str();
     match name {
         _ if DECLARATIONS.contains(&name) => declare(reading, name, words),
         "read" => {
@@ -25,16 +26,7 @@ pub fn read(reading: &mut Reading, name: &str, words: &[Word]) -> Result<(), Dou
             [letters, name, ..] if !letters.is_many() => fill(reading, [name]),
             _ => Err(NOT_A_NAME.into()),
         },
-        "printf" => match arguments.first() {
-            Some(Word::Known(first)) if first.starts_with("-v") => {
-                fill(reading, split("v=", arguments)?.values(&["v"]))
-            }
-            Some(first @ Word::Unknown(_)) if first.may_be_option() => {
-                reading.evaluates(&show(words));
-                Ok(())
-            }
-            _ => Ok(()),
-        },
+        "printf" => printf(reading, words),
         "unset" => split("f v n", arguments)?.rest.iter().try_for_each(|word| {
             // Without a `PATH`, bash looks in the current directory.
             if plain_name(word)? == "PATH" {
@@ -90,6 +82,30 @@ fn plain_name(word: &Word) -> Result<&str, Doubt> {
 fn fill<'a>(reading: &mut Reading, names: impl IntoIterator<Item = &'a Word>) -> Result<(), Doubt> {
     for name in names {
         reading.assign(plain_name(name)?, None, false);
+    }
+    Ok(())
+}
+
+fn printf(reading: &mut Reading, words: &[Word]) -> Result<(), Doubt> {
+    let mut rest = &words[1..];
+    if rest.first().is_some_and(|it| it.is("--") || it.prefix().starts_with("-v")) {
+        let split = split("v=", rest)?;
+        fill(reading, split.values(&["v"]))?;
+        rest = split.rest;
+    }
+    match rest {
+        [Word::Known(format), _, ..] => {
+            let is_modifier = |c: char| c.is_ascii_digit() || "#'-+ .*hjlLtz".contains(c);
+            let format = format.replace("%%", "");
+            let mut conversions = format.split('%').skip(1);
+            if conversions.any(|it| it.trim_start_matches(is_modifier).starts_with('n')) {
+                return Err("`%n` assigns to a variable".into());
+            }
+        }
+        [format @ Word::Unknown(_), others @ ..] if format.is_many() || !others.is_empty() => {
+            reading.evaluates(&show(words));
+        }
+        _ => {}
     }
     Ok(())
 }

@@ -13,9 +13,11 @@ use super::reading::{Reading, Run, Within};
 use super::word::{Word, show};
 
 /// They run commands that they find in text, in a file or behind options that are not read here.
-const OPAQUE: &str = "eval source . trap alias enable fc bind complete compgen su runuser sg \
-    newgrp pkexec watch script parallel strace ltrace nsenter unshare setpriv setarch prlimit \
-    systemd-run start-stop-daemon at batch zsh fish ksh mksh csh tcsh";
+const OPAQUE_PROGRAMS: &str = "su runuser sg newgrp pkexec watch script parallel strace ltrace \
+    nsenter unshare setpriv setarch prlimit systemd-run start-stop-daemon at batch zsh fish ksh \
+    mksh csh tcsh";
+
+const OPAQUE_BUILTINS: &str = "eval source . trap alias enable fc bind complete compgen";
 
 /// What a program was found to do beside running.
 enum Role {
@@ -25,8 +27,9 @@ enum Role {
     Passes,
 }
 
-pub fn is_opaque(name: &str) -> bool {
-    OPAQUE.split(' ').any(|opaque| opaque == name)
+pub fn is_opaque(program: &Word) -> bool {
+    OPAQUE_BUILTINS.split(' ').any(|name| program.is(name))
+        || OPAQUE_PROGRAMS.split(' ').any(|name| program.base_name() == Some(name))
 }
 
 /// Notes a command, and those that it starts.
@@ -63,13 +66,13 @@ fn look_into(reading: &mut Reading, words: &[Word], place: usize) -> Result<Role
         return Err("it is not clear which word is the program".into());
     }
     match name {
-        _ if is_opaque(name) => Err("it runs commands that are not in the line".into()),
+        _ if is_opaque(&words[0]) => Err("it runs commands from text or a file".into()),
         "sh" | "bash" | "dash" | "ash" | "rbash" => shells::read(reading, name, arguments),
         "find" => find::read(reading, words, place).map(|()| Role::Acts),
         "git" if defines_alias(arguments) => Err("it defines an alias".into()),
         _ => match wrappers::named(name) {
             Some(wrapper) => wrapper.read(reading, words, place),
-            None => builtins::read(reading, name, words).map(|()| Role::Acts),
+            None => builtins::read(reading, words).map(|()| Role::Acts),
         },
     }
 }

@@ -89,6 +89,9 @@ impl<'a> Cursor<'a> {
                 (text, self.rest) = self.rest.split_once('\'').ok_or(AMBIGUOUS)?;
                 self.single_quoted(text, pieces)?;
             }
+            '$' if reading.for_sh && self.rest.starts_with(['\'', '"']) => {
+                return Err(AMBIGUOUS.into());
+            }
             '$' if self.eat("'") => match decode(self.escaped_until('\'')?)? {
                 Some(text) => self.single_quoted(&text, pieces)?,
                 None if self.in_operand => return Err(AMBIGUOUS.into()),

@@ -70,6 +70,10 @@ pub fn word(reading: &mut Reading, ast::Word { value, .. }: &ast::Word) -> (Word
 }
 
 fn assignment(reading: &mut Reading, assignment: &Assignment) -> Result<(), Doubt> {
+    let has_subscript = matches!(assignment.name, AssignmentName::ArrayElementName(..));
+    if reading.for_sh && (assignment.append || has_subscript) {
+        reading.doubt(&quote(&assignment.to_string()), "`sh` may take it for a program".into());
+    }
     let name = match &assignment.name {
         AssignmentName::VariableName(name) => name,
         AssignmentName::ArrayElementName(name, subscript) => {

@@ -69,6 +69,7 @@ fn ordinary_commands_pass_a_deny_list() {
         bash ./build.sh; sh ~/a.sh; bash -lc 'make test'; bash --version
         "$HOME/bin/tool" a; ~/bin/tool
         command -v halt
+        ./set -k; bin/enable a; printf '100%%n\n'
         pip install pkg[extra] && terraform plan -destroy
         sleep 1 & wait $!; time ls; ! ls
         ls &>/dev/null; echo é ✓ >&2; exec 3>&-
@@ -101,7 +102,7 @@ fn a_denied_command_is_found_wherever_it_stands() {
         while halt; do a; done
         until a; do halt; done
         for a in $(halt); do b; done
-        for ((;;)); do halt; done
+        for ((i = 0; ; i++)); do halt; done
         for ((i = $(halt); ; )); do a; done
         case $(halt) in a) b;; esac
         case a in $(halt)) b;; esac
@@ -247,6 +248,10 @@ fn what_cannot_be_judged_is_not_allowed() {
         read PATH
         read -a PATH
         printf -v PATH a
+        printf 'a%ln' PATH
+        printf -v a -- %n PATH
+        sh -c 'a+=/b'
+        sh -c "$'a'"
         getopts a PATH
         mapfile -C a
         for PATH in a; do b; done

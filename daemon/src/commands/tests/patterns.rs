@@ -26,6 +26,7 @@ fn allow_matches_narrowly_and_deny_widely() {
         ("git push *", "git lo$a", false, true),
         ("git push *", "git p{u,a}sh", false, true),
         ("git push *", "git *.txt", false, false),
+        ("git switch * main", "git switch -C main", true, true),
         ("git push", "git push a", false, false),
         ("git push", "git push -f", false, true),
         ("git push", "git push $a", false, true),
