@@ -84,6 +84,14 @@ def test_run_sends_a_secret_that_the_sandbox_never_sees_and_then_deletes_it(api,
     assert api.items("/v1/secrets") == before
 
 
+def test_a_secret_does_not_widen_the_request_rules_of_its_host(api, cli, secret):
+    reading = {"host": API.upper(), "methods": ["GET"]}
+    policy = json.dumps({"egress": {"allow": [reading]}}).encode()
+    flags = ["--policy", "-", "--secret", f"TOKEN={secret.store([API, ELSEWHERE]).name}"]
+    with api.sandbox(line(cli("create", *flags, stdin=policy))) as sandbox:
+        assert sandbox.inspect()["policy"]["egress"]["allow"] == [reading, ELSEWHERE]
+
+
 def test_a_value_in_the_wrong_place_is_refused_and_not_repeated(cli):
     value = new_value()
     for arguments, naming in [

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use blastwall_protocol::rest::{CreateSecret, EgressRule, Policy, Secret};
+use blastwall_protocol::rest::{Action, CheckPolicy, CreateSecret, EgressRule, Policy, Secret};
 use reqwest::Method;
 
 use crate::client::{ApiError, Client, named, random_token};
@@ -106,7 +106,7 @@ impl Secrets {
                 let secret = known.iter().find(|secret| secret.name == *name).ok_or_else(|| {
                     hinted(format!("what follows --secret {variable}= is no stored secret"), FORMS)
                 })?;
-                grant(policy, variable, name, &secret.hosts);
+                grant(client, policy, (variable, name), &secret.hosts).await;
             }
         }
         for (index, (variable, secret)) in self.temporary.iter().enumerate() {
@@ -117,7 +117,7 @@ impl Secrets {
                 stored.with_context(|| format!("cannot use --secret {variable}"))?;
             }
             self.sent.set(index + 1);
-            grant(policy, variable, &secret.name, &secret.hosts);
+            grant(client, policy, (variable, &secret.name), &secret.hosts).await;
         }
         Ok(())
     }
@@ -135,11 +135,42 @@ impl Secrets {
     }
 }
 
-fn grant(policy: &mut Policy, variable: &str, secret: &str, hosts: &[String]) {
+async fn grant(
+    client: &Client,
+    policy: &mut Policy,
+    (variable, secret): (&str, &str),
+    hosts: &[String],
+) {
     policy.secrets.insert(variable.to_owned(), secret.to_owned());
-    for rule in hosts.iter().map(EgressRule::from) {
-        if !policy.egress.allow.contains(&rule) {
+    for host in hosts {
+        let rule = EgressRule::from(host);
+        if !policy.egress.allow.contains(&rule) && !is_narrowed(client, policy, host).await {
             policy.egress.allow.push(rule);
+        }
+    }
+}
+
+/// Whether the policy allows some of the host's requests. A rule for the whole host would undo that.
+async fn is_narrowed(client: &Client, policy: &Policy, host: &str) -> bool {
+    let mut narrowed = Policy::default();
+    for rule in &policy.egress.allow {
+        if let EgressRule::Request(rule) = rule {
+            narrowed.egress.allow.push(rule.host.as_str().into());
+        }
+    }
+    if narrowed.egress.allow.is_empty() {
+        return false;
+    }
+    let (policy, host) = (Some(narrowed), Some(host.to_owned()));
+    match client.check_policy(&CheckPolicy { policy, host, ..CheckPolicy::default() }).await {
+        Ok(checked) => checked.decision.is_none_or(|decision| decision.action == Action::Allow),
+        // The daemon judges single hosts, and this may be a wildcard or a set.
+        Err(_) => {
+            note(
+                "note",
+                "--secret allows no host that may widen the policy's request rules; --allow does",
+            );
+            true
         }
     }
 }

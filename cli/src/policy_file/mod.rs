@@ -30,7 +30,7 @@ pub enum Source {
 
 impl Source {
     pub fn of(given: &Path) -> Result<Self> {
-        let is_file = given.exists() && !given.is_dir();
+        let is_file = given == Path::new("-") || given.exists() && !given.is_dir();
         match given.to_str() {
             Some(name) if is_bare(given) && !is_file => Ok(Self::Stored(name.trim().to_owned())),
             _ => PolicyFile::read(given).map(Box::new).map(Self::File),
@@ -115,6 +115,10 @@ fn explain(Mistake { line, cause }: Mistake, text: &str, is_json: bool) -> anyho
         "that line has curly quotes; type straight ones (\") in their place".to_owned()
     } else if let Some(odd) = written.chars().find(|&c| is_odd_space(c)) {
         format!("that line has the invisible character U+{:04X}; type it again", u32::from(odd))
+    } else if written.trim_start().starts_with("```") {
+        "take out the lines with ```, which are Markdown's".to_owned()
+    } else if written.trim_start().starts_with("//") {
+        "JSON has no comments, and TOML's start with `#`".to_owned()
     } else if is_json {
         "the file was read as JSON, which has no comments and no comma after a last item".into()
     } else {
