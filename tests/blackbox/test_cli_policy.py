@@ -170,6 +170,15 @@ def test_the_prompt_borrows_the_keyboard_of_a_terminal_session(api, on_terminal,
     assert outside.paths() == ["/a", "/b"]
 
 
+def test_the_prompt_asks_about_the_command_itself(on_terminal, scratch):
+    file = saved(scratch, '[commands]\ndefault = "ask"')
+    for flag, keys, code in [("-it", "y\r", 0), ("-i", "n\r", 126), ("-i", "\x03", 130)]:
+        terminal = on_terminal("run", flag, "--policy", file, "--env", "A=b", "--", "true")
+        assert "A=b" in terminal.expect(QUESTION)
+        terminal.type(keys)
+        assert terminal.finish() == code
+
+
 def test_without_a_terminal_run_prints_the_command_that_approves(cli, outside):
     with cli.spawn("run", "--ask", "--", "curl", "-sS", f"http://{API}/held") as child:
         held, approve = announced(child)
