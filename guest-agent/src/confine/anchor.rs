@@ -45,8 +45,8 @@ impl Anchors {
         Ok(plain)
     }
 
-    /// The home that the user had when a rule first needed it, since `/etc/passwd` may be writable.
-    fn home(&self, user: &str) -> anyhow::Result<PathBuf> {
+    /// The home that the user had when first asked, since `/etc/passwd` may be writable.
+    pub fn home(&self, user: &str) -> anyhow::Result<PathBuf> {
         let hex: String = user.bytes().map(|byte| format!("{byte:02x}")).collect();
         let record = self.disk.join(format!("home-{hex}"));
         if !record.is_symlink() {

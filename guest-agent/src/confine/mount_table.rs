@@ -75,8 +75,14 @@ impl Mount {
     }
 
     /// Nothing if `path` leads elsewhere, as when another mount lies on top.
-    pub fn open(&self, path: &Path) -> Option<OwnedFd> {
-        resolve::open(path).ok().filter(|entry| id_of(entry).is_ok_and(|id| id == self.id))
+    pub fn open(&self, path: &Path) -> io::Result<Option<OwnedFd>> {
+        match resolve::open(path) {
+            Ok(entry) => Ok((id_of(&entry)? == self.id).then_some(entry)),
+            Err(error) => match error.raw_os_error() {
+                Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP) => Ok(None),
+                _ => Err(error),
+            },
+        }
     }
 
     /// Where `other` shows `path` of this mount, or a part of it.

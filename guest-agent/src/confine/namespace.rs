@@ -106,7 +106,8 @@ fn seal(plan: &Plan, mounts: &[Mount]) -> io::Result<OwnedFd> {
     let root = open("/".as_ref())?;
     sys::change_mount(&root, Reach::Tree, READ_ONLY | NO_DEVICES, NONE)?;
     let wanted = |mount: &&Mount| mount.takes_files() && overlaps(&mount.point, &plan.writable);
-    for top in mounts.iter().filter(wanted).filter_map(|mount| mount.open(&mount.point)) {
+    let tops = mounts.iter().filter(wanted).map(|mount| mount.open(&mount.point));
+    for top in tops.flatten().flatten() {
         sys::change_mount(top, Reach::One, NONE, READ_ONLY)?;
     }
     let view = copy(root, Reach::Tree)?;

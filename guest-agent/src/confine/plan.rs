@@ -41,6 +41,8 @@ impl Plan {
         let mut plan = Self { writable: vec!["/".into()], ..Self::default() };
         let mut hidden = Vec::new();
         for set in sets {
+            // Recorded before anything runs confined. Only a relative path makes a failure matter.
+            let _ = anchors.home(&set.base_user);
             if let Some(paths) = &set.writable {
                 let allowed = resolve_writable(anchors, set, paths)?;
                 plan.writable = intersection(&plan.writable, &allowed);
@@ -97,8 +99,11 @@ impl Plan {
         self.cover(path);
         let holder = mount_table::holding(mounts, path)?;
         for other in mounts {
-            let alias = holder.alias(path, other).filter(|alias| other.open(alias).is_some());
-            alias.inspect(|alias| self.cover(alias));
+            if let Some(alias) = holder.alias(path, other)
+                && other.open(&alias)?.is_some()
+            {
+                self.cover(&alias);
+            }
         }
         Ok(())
     }
