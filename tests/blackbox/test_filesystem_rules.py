@@ -45,6 +45,7 @@ for name, expected, *call in [
     ("mount_setattr", errno.EPERM, 442, -100, b"/", 0, bytes(32), 32),
     ("chroot", errno.EPERM, 161, b"/tmp"),
     ("unshare", errno.EPERM, 272, 0x10000000),
+    ("x32", errno.ENOSYS, 0x40000000 + 272, 0x10000000),
     ("clone3", errno.ENOSYS, 435, 0, 0),
     ("io_uring_setup", errno.ENOSYS, 425, 0, 0),
     ("request_key", errno.ENOSYS, 249, 0, 0, 0, 0),

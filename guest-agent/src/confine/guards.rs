@@ -73,7 +73,8 @@ pub fn landlock(plan: &Plan) -> anyhow::Result<OwnedFd> {
     Option::from(ruleset).context("the kernel does not have it")
 }
 
-/// A call through the 32-bit interface, which has other numbers, kills the process.
+/// A call through the 32-bit interface, which has other numbers, kills the process. Debian's
+/// kernels do not answer the x32 one.
 pub fn filters() -> anyhow::Result<[BpfProgram; 2]> {
     let when = |argument, comparison, value| -> anyhow::Result<_> {
         let test = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value)?;
