@@ -77,14 +77,6 @@ impl<'a> Judge<'a> {
         self.strictest(|layer| layer.connection(host, port))
     }
 
-    pub fn connection(self, host: &Host, port: u16) -> Result<(), Refusal> {
-        match self.admit(host, port) {
-            Decision::Allow(_) | Decision::Observe => Ok(()),
-            Decision::Ask(rule) => Err(Refusal { reason: BlockedReason::NotApproved, rule }),
-            Decision::Deny(refusal) => Err(refusal),
-        }
-    }
-
     /// Whether a request rule covers this host and port, so that only HTTP may go there.
     pub fn sees_requests(self, host: &Host, port: u16) -> bool {
         self.all().any(|layer| layer.sees_requests(host, port))
