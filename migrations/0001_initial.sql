@@ -130,14 +130,14 @@ CREATE TABLE policies (
     PRIMARY KEY (tenant, name)
 );
 
--- `lasting` marks an answer that covers later questions.
+-- An answer covers later questions until `lasts_until`.
 CREATE TABLE approvals (
-    id         TEXT PRIMARY KEY,
-    tenant     TEXT NOT NULL,
-    sandbox_id TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
-    state      TEXT NOT NULL,
-    lasting    BIGINT NOT NULL,
-    record     TEXT NOT NULL
+    id          TEXT PRIMARY KEY,
+    tenant      TEXT NOT NULL,
+    sandbox_id  TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
+    state       TEXT NOT NULL,
+    lasts_until BIGINT NOT NULL,
+    record      TEXT NOT NULL
 );
-CREATE INDEX approvals_by_sandbox ON approvals (sandbox_id, id);
+CREATE INDEX approvals_by_sandbox ON approvals (sandbox_id, state, id);
 CREATE INDEX approvals_by_tenant ON approvals (tenant, state, id);

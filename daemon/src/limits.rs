@@ -33,13 +33,13 @@ pub const SECRETS_PER_POLICY: usize = 64;
 pub const RULE_PATHS: usize = 64;
 /// For each sandbox and each type of subject.
 pub const PENDING_APPROVALS: usize = 64;
-/// For each sandbox, of those that its traffic asks for.
+/// For each sandbox and each type of subject.
 pub const APPROVALS_PER_MINUTE: u32 = 600;
 /// For each sandbox.
 pub const LASTING_ANSWERS: usize = 10_000;
-/// For each sandbox, beside those that are pending or lasting.
+/// For each sandbox and each state, beside lasting answers.
 pub const KEPT_APPROVALS: i64 = 1000;
-/// A command with its variables and input, as JSON. More could not be read by an approver.
-pub const HELD_COMMAND_BYTES: usize = 256 * 1024;
+/// What an approver is shown, as JSON.
+pub const SUBJECT_BYTES: usize = 256 * 1024;
 /// An answer's comment, and a proposal's reason.
 pub const COMMENT_BYTES: usize = 4096;

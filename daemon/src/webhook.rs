@@ -23,6 +23,8 @@ use crate::config::Approvals;
 
 const ANSWER_BYTES: usize = 64 * 1024;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+/// For a webhook that does not decide.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
 /// Before each further attempt.
 const PAUSES_SECONDS: [u64; 4] = [1, 5, 30, 120];
 const LEAST_KEY_BYTES: usize = 16;
@@ -90,7 +92,9 @@ impl Webhook {
         let body = json!({"type": "approval.pending", "approval": approval}).to_string();
         let mut pauses = PAUSES_SECONDS.into_iter();
         let answer = loop {
-            match self.post(&approval.id, &body).await {
+            let patience = if self.decides { Duration::MAX } else { ANSWER_PATIENCE };
+            let posted = tokio::time::timeout(patience, self.post(&approval.id, &body)).await;
+            match posted.context("it did not answer in time").flatten() {
                 Ok(answer) => break answer,
                 Err(error) => {
                     tracing::warn!(approval = approval.id, "the webhook failed: {error:#}")

@@ -41,10 +41,12 @@ pub fn subject(subject: &Subject) -> String {
 /// All else that bears on the answer, as names and values.
 pub fn details(approval: &Approval) -> Vec<(&'static str, String)> {
     let mut details = vec![("Rule", approval.rule.clone()), ("Reason", approval.reason.clone())];
-    if let Subject::Command { env, cwd, user, stdin, .. } = &approval.subject {
+    if let Subject::Command { env, cwd, user, stdin, interactive, .. } = &approval.subject {
         let env = env.iter().map(|(name, value)| format!("{name}={}", shell_quote(value)));
         details.extend(env.map(|pair| ("Variable", Some(pair))));
         details.extend([("In", cwd.clone()), ("User", user.clone()), ("Input", stdin.clone())]);
+        let open = "stays open, and what it is sent later is not judged";
+        details.push(("Input", interactive.then(|| open.into())));
     }
     details.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }

@@ -28,6 +28,8 @@ fn lines(entry: &Blocked, owner: Owner) -> Vec<String> {
         (BlockedReason::LimitReached, _) => "too many names, lookups or connections",
         (BlockedReason::NotApproved, _) => "it was held, and not approved",
         (BlockedReason::MisplacedSecret, _) => "it carried a secret that may not go there",
+        (BlockedReason::RevokedSecret, _) => "it carried a secret that has been revoked",
+        (BlockedReason::Suspended, _) => "a violation is stopping the sandbox",
         (BlockedReason::Unknown, _) => "the policy refused it",
     };
     let what = match (&entry.request, port) {

@@ -77,7 +77,7 @@ impl From<Error> for Problem {
                 text("`blastwall approval ls` shows the ones that do"),
             ),
             Error::ApprovalClosed(_) => (S::CONFLICT, "approval_closed", None),
-            Error::TooManyProposals => (S::TOO_MANY_REQUESTS, "too_many_proposals", None),
+            Error::ProposalRefused(_) => (S::UNPROCESSABLE_ENTITY, "proposal_refused", None),
             Error::CommandDenied(_) => (S::FORBIDDEN, "command_denied", None),
             Error::CommandNotApproved(_) => (S::FORBIDDEN, "command_not_approved", None),
             Error::TemplateNotFound { known, .. } => {

@@ -74,7 +74,7 @@ async fn update_secret(
 
 /// Revoke a secret
 ///
-/// From then on, a request that carries its placeholder is refused.
+/// From the next request on, no sandbox's traffic gets its value.
 #[utoipa::path(delete, path = "/v1/secrets/{name}", tag = "secrets", params(("name" = String, Path)),
     responses((status = 204, description = "Revoked")))]
 async fn delete_secret(

@@ -48,6 +48,10 @@ impl Session {
         let mut approval = None;
         loop {
             let changed = self.changed.notified();
+            if let Err(refusal) = self.check_suspension() {
+                let why = Some("a violation is stopping the sandbox".into());
+                return Some(Err(Denial { refusal, why }));
+            }
             let rule = {
                 let mut ledger = self.ledger.lock();
                 let through = match (decide(&ledger), approval) {

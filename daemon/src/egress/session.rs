@@ -3,9 +3,9 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use blastwall_protocol::rest::BlockedProtocol;
+use blastwall_protocol::rest::{BlockedProtocol, BlockedReason};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -33,6 +33,7 @@ pub struct Session {
     pub(super) allowance: Allowance,
     names: Mutex<Names>,
     moved: AtomicU64,
+    suspended: AtomicBool,
 }
 
 impl Session {
@@ -54,6 +55,7 @@ impl Session {
             allowance: Allowance::default(),
             names: Mutex::new(names),
             moved: AtomicU64::new(0),
+            suspended: AtomicBool::new(false),
         }
     }
 
@@ -70,6 +72,17 @@ impl Session {
     /// a host which a secret is now bound to are cut, so that their clients connect anew.
     pub fn set_secrets(&self, keyring: Arc<Keyring>) {
         self.amend(|ledger| ledger.keyring = keyring);
+    }
+
+    /// While set, nothing new is let through. It takes no lock, so an overseer may call it.
+    pub fn suspend(&self, suspended: bool) {
+        self.suspended.store(suspended, Ordering::SeqCst);
+        self.changed.notify_waiters();
+    }
+
+    pub(super) fn check_suspension(&self) -> Result<(), Refusal> {
+        let suspended = self.suspended.load(Ordering::SeqCst);
+        if suspended { Err(BlockedReason::Suspended.into()) } else { Ok(()) }
     }
 
     /// Changes the ledger and cuts what no longer stands. Each token tells when one of those is gone.
@@ -128,6 +141,7 @@ impl Session {
     }
 
     pub(super) fn judge_lookup(&self, name: &Name) -> Result<Lookup, Refusal> {
+        self.check_suspension()?;
         self.ledger.lock().judge(&self.egress.operator).lookup(name)
     }
 

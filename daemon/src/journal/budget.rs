@@ -18,6 +18,8 @@ pub enum Class {
     Traffic,
     Command,
     Approval,
+    /// An approval that someone has answered, which a guest cannot bring about.
+    Answer,
     Violation,
     Lifecycle,
     Dropped,
@@ -48,6 +50,7 @@ impl Class {
                 Self::Traffic
             }
             Command { .. } | CommandExited { .. } => Self::Command,
+            Approval { approval } if approval.answer.is_some() => Self::Answer,
             Approval { .. } => Self::Approval,
             Violation(_) => Self::Violation,
             Dropped { .. } => Self::Dropped,
@@ -62,7 +65,7 @@ impl Class {
             Self::Lookup | Self::Refusal => (10_000, 4),
             Self::Traffic => (50_000, 16),
             Self::Command => (100_000, 32),
-            Self::Approval => (10_000, 8),
+            Self::Approval | Self::Answer => (10_000, 8),
             Self::Lifecycle => (10_000, 2),
             Self::Violation | Self::Dropped => (1_000, 1),
         };
@@ -74,7 +77,7 @@ impl Class {
         match self {
             Self::Lookup | Self::Refusal => MIB,
             Self::Traffic => 2 * MIB,
-            Self::Command | Self::Approval => 4 * MIB,
+            Self::Command | Self::Approval | Self::Answer => 4 * MIB,
             Self::Violation | Self::Lifecycle | Self::Dropped => 5 * MIB,
         }
     }
@@ -85,7 +88,9 @@ impl Class {
             Self::Lookup | Self::Refusal => Some((500, Duration::from_millis(20))),
             Self::Traffic => Some((5_000, Duration::from_millis(2))),
             Self::Dropped => Some((5, Duration::from_secs(10))),
-            Self::Command | Self::Approval | Self::Violation | Self::Lifecycle => None,
+            Self::Command | Self::Approval | Self::Answer | Self::Violation | Self::Lifecycle => {
+                None
+            }
         }
     }
 }

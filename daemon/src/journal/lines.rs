@@ -52,6 +52,8 @@ pub enum List {
     Remainders,
     Secrets,
     Approvals,
+    /// Answered approvals that found no room in `Approvals`.
+    Answers,
     Violations,
     Connections,
     Requests,
@@ -71,7 +73,9 @@ impl List {
     fn most(self) -> Amount {
         let (count, mib) = match self {
             Self::Commands => (5_000, 4),
-            Self::LookedUp | Self::Refused | Self::Secrets | Self::Approvals => (500, 1),
+            Self::LookedUp | Self::Refused | Self::Secrets | Self::Approvals | Self::Answers => {
+                (500, 1)
+            }
             Self::Reached | Self::Remainders => (1_000, 1),
             Self::Domains | Self::Violations => (100, 1),
             Self::Connections | Self::Requests | Self::UnusualRequests => (2_000, 1),

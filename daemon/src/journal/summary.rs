@@ -156,7 +156,12 @@ impl Summary {
         let latest = Line::Approval(approval.clone().into());
         if self.lines.has(Key::Approval(&approval.id)) {
             self.lines.change(Key::Approval(&approval.id), |line| *line = latest);
-        } else if !known && !self.lines.add(List::Approvals, latest) {
+        } else if known {
+            // It was counted as left out when it was asked.
+            let listed = approval.answer.is_some() && self.lines.add(List::Answers, latest);
+            self.totals.omitted.approvals =
+                self.totals.omitted.approvals.saturating_sub(listed.into());
+        } else if !self.lines.add(List::Approvals, latest) {
             self.totals.omitted.approvals += 1;
         }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use blastwall_protocol::rest::Policy;
 pub use blastwall_protocol::rest::Scope;
 
 use super::{Error, Result};
@@ -32,8 +33,17 @@ impl Caller {
         if self.has(scope) { Ok(()) } else { Err(Error::ScopeMissing(scope)) }
     }
 
-    pub fn need_secret(&self, name: &str) -> Result<()> {
-        let granted = self.has(Scope::Secrets) || self.secrets.contains(name);
-        if granted { Ok(()) } else { Err(Error::SecretNotGranted(super::excerpt(name))) }
+    pub fn may_attach(&self, secret: &str) -> bool {
+        self.has(Scope::Secrets) || self.secrets.contains(secret)
+    }
+
+    /// The error says `which` and not the name, which may be a value that was pasted in its place.
+    pub fn need_secret(&self, name: &str, which: &str) -> Result<()> {
+        if self.may_attach(name) { Ok(()) } else { Err(Error::SecretNotGranted(which.into())) }
+    }
+
+    /// For giving a sandbox's secrets to other code, as a fork does.
+    pub fn need_secrets_of(&self, policy: &Policy) -> Result<()> {
+        policy.secrets.iter().try_for_each(|(variable, name)| self.need_secret(name, variable))
     }
 }

@@ -66,6 +66,8 @@ impl Service {
             }
         };
         let room = self.admit(shape.memory_mib, wait).await?;
+        // Again, since a secret may have gone while it queued.
+        self.authorise(caller, &settings.policy, &Policy::default())?;
         let (this, tenant, boot) = (self.clone(), caller.tenant.clone(), request.boot);
         self.detach(async move {
             let (_busy, _reserved) = (this.machines.foreground.busy(), reserved);

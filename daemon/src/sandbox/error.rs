@@ -19,7 +19,7 @@ pub enum Error {
     Policy(#[from] PolicyError),
     #[error("this key lacks the scope `{}`", label(.0))]
     ScopeMissing(Scope),
-    #[error("this key was not granted the secret `{0}`")]
+    #[error("this key was not granted the secret for `{0}`")]
     SecretNotGranted(String),
     #[error("key `{0}` does not exist")]
     KeyNotFound(String),
@@ -37,11 +37,11 @@ pub enum Error {
     ApprovalNotFound(String),
     #[error("the approval can no longer be answered ({})", label(.0))]
     ApprovalClosed(ApprovalState),
-    #[error("the sandbox already has {} pending proposals", crate::limits::PENDING_APPROVALS)]
-    TooManyProposals,
+    #[error("the proposal is past a limit: {0}")]
+    ProposalRefused(String),
     #[error("the policy denies this command. {0}")]
     CommandDenied(String),
-    #[error("the command was held for an approval, and {0}")]
+    #[error("the command needs an approval, and did not get it: {0}")]
     CommandNotApproved(String),
     #[error("template `{name}` does not exist")]
     TemplateNotFound { name: String, known: String },

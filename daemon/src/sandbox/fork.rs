@@ -46,6 +46,7 @@ impl Service {
 
         let parent = found.live()?;
         let mut inherited = parent.record.borrow().settings.clone();
+        caller.need_secrets_of(&inherited.policy)?;
         inherited.ttl_seconds = request.ttl_seconds.unwrap_or(inherited.ttl_seconds);
         let policy = self.compile(&inherited.policy)?;
         let children = request.children.unwrap_or_else(|| vec![ForkChild::default(); count]);

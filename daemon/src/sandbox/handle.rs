@@ -7,7 +7,6 @@ use std::time::Duration;
 use blastwall_protocol::guest::Client;
 use blastwall_protocol::rest::State;
 use futures::future::BoxFuture;
-use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::activity::{Activity, Hold};
@@ -37,7 +36,7 @@ pub struct Sandbox {
     pub egress: Arc<Session>,
     pub journal: Arc<Journal>,
     /// The record's policy.
-    pub policy: Mutex<Compiled>,
+    pub policy: watch::Sender<Compiled>,
     pub desk: Desk,
     pub activity: Activity,
     pub processes: Table,

@@ -102,7 +102,7 @@ impl Service {
 
 fn no_wider(record: &KeyRecord, caller: &Caller) -> Result<()> {
     record.scopes.iter().try_for_each(|scope| caller.need(*scope))?;
-    record.secrets.iter().try_for_each(|name| caller.need_secret(name))
+    record.secrets.iter().try_for_each(|name| caller.need_secret(name, name))
 }
 
 fn show(record: KeyRecord) -> rest::Key {

@@ -161,6 +161,7 @@ impl Owner {
     /// Lets requests and traffic through to a machine that the record names.
     pub fn install(&mut self, machine: Machine, room: Room) {
         self.sandbox.activity.touch();
+        self.sandbox.egress.suspend(false);
         machine.open_gate(self.sandbox.egress.clone());
         self.sandbox.agent.send_replace(Some(machine.agent.clone()));
         self.running = Some(Running { watchdog: self.watchdog(&machine), machine, room });

@@ -165,7 +165,7 @@ impl Service {
             activity: Default::default(),
             processes: Default::default(),
             mailbox,
-            policy: Mutex::new(policy),
+            policy: watch::Sender::new(policy),
             desk: Default::default(),
         });
         sandbox.answer_violations();

@@ -151,6 +151,9 @@ impl Service {
         let record = self.find_snapshot(caller, &request.snapshot_id).await?;
         let (snapshot_id, taken_from, source) =
             (record.id, record.sandbox_id, self.source_of(record));
+        if taken_from != sandbox.id {
+            caller.need_secrets_of(&sandbox.record.borrow().settings.policy)?;
+        }
         let room = sandbox.queue_for_room(self.wait(None)?).await?;
         self.change(caller, id, move |owner| {
             Box::pin(owner.roll_back(snapshot_id, taken_from, source, room))

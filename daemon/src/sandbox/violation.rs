@@ -47,6 +47,8 @@ impl Sandbox {
             Reaction::Pause => Box::new(move |owner| Box::pin(owner.detain(kind))),
             Reaction::End => Box::new(move |owner| Box::pin(owner.end_for_violation(kind, detail))),
         };
+        // The owner may be in the middle of a pause or a snapshot, which a guest can draw out.
+        self.egress.suspend(true);
         // Queued at once where it can be, so that it comes before the client's next request.
         if let Err(refused) = self.mailbox.try_send(job) {
             let mailbox = self.mailbox.clone();

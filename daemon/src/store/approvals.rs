@@ -1,7 +1,8 @@
 //! Approvals, which go when their sandbox's record does.
 
 use anyhow::Result;
-use blastwall_protocol::rest::{Approval, ApprovalState, Lasts};
+use blastwall_protocol::rest::{Answer, Approval, ApprovalState, Lasts};
+use chrono::Utc;
 use serde::{Deserialize, Serialize};
 
 use super::{Paging, Store, decode, decode_all};
@@ -16,6 +17,8 @@ pub struct ApprovalRecord {
     pub tenant: String,
     pub sandbox_id: Id,
     pub approval: Approval,
+    /// The secrets that a proposal may keep, but its proposer could not attach.
+    pub kept_secrets: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -25,28 +28,36 @@ pub struct ApprovalFilter {
 }
 
 impl Store {
-    /// Also forgets the sandbox's oldest approvals that no longer have any effect.
+    /// Also forgets the sandbox's oldest approvals in the same state that no longer have any effect.
+    /// So questions that a guest asks and abandons push out no answer.
     pub async fn save_approval(&self, record: &ApprovalRecord) -> Result<()> {
         let (approval, sandbox) = (&record.approval, record.sandbox_id.to_string());
-        let lasting = approval.answer.as_ref().is_some_and(|answer| answer.lasts != Lasts::Once);
+        let lasts_until = match &approval.answer {
+            Some(answer) if answer.lasts == Lasts::Life => i64::MAX,
+            Some(Answer { until: Some(until), .. }) => until.timestamp_millis(),
+            _ => 0,
+        };
         let mut tx = self.writer.begin().await?;
         sqlx::query(
             "INSERT INTO approvals VALUES ($1, $2, $3, $4, $5, $6)
-             ON CONFLICT (id) DO UPDATE SET state = $4, lasting = $5, record = $6",
+             ON CONFLICT (id) DO UPDATE SET state = $4, lasts_until = $5, record = $6",
         )
         .bind(record.id.to_string())
         .bind(&record.tenant)
         .bind(&sandbox)
         .bind(label(approval.state))
-        .bind(i64::from(lasting))
+        .bind(lasts_until)
         .bind(serde_json::to_string(record)?)
         .execute(&mut *tx)
         .await?;
         sqlx::query(
-            "DELETE FROM approvals WHERE sandbox_id = $1 AND state <> 'pending' AND lasting = 0
-             AND id <= (SELECT id FROM approvals WHERE sandbox_id = $1 ORDER BY id DESC LIMIT 1 OFFSET $2)",
+            "DELETE FROM approvals WHERE sandbox_id = $1 AND state = $2 AND lasts_until < $3
+             AND id <= (SELECT id FROM approvals WHERE sandbox_id = $1 AND state = $2
+                        ORDER BY id DESC LIMIT 1 OFFSET $4)",
         )
         .bind(&sandbox)
+        .bind(label(approval.state))
+        .bind(Utc::now().timestamp_millis())
         .bind(limits::KEPT_APPROVALS)
         .execute(&mut *tx)
         .await?;
@@ -81,8 +92,9 @@ impl Store {
     /// Of this node's sandboxes, those that are pending or may still cover something, oldest first.
     pub async fn approvals_in_effect(&self) -> Result<Vec<ApprovalRecord>> {
         let sql = "SELECT a.record FROM approvals a JOIN sandboxes s ON s.id = a.sandbox_id
-                   WHERE s.node = $1 AND (a.state = 'pending' OR (a.lasting = 1 AND s.ended_at IS NULL))
+                   WHERE s.node = $1 AND (a.state = 'pending' OR (a.lasts_until > $2 AND s.ended_at IS NULL))
                    ORDER BY a.id";
-        decode_all(sqlx::query_scalar(sql).bind(&self.node).fetch_all(&self.readers).await?)
+        let query = sqlx::query_scalar(sql).bind(&self.node).bind(Utc::now().timestamp_millis());
+        decode_all(query.fetch_all(&self.readers).await?)
     }
 }

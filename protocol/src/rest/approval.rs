@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{HttpRequest, Policy};
+use super::{FilesystemPolicy, HttpRequest, Policy};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Approval {
@@ -53,6 +53,9 @@ pub enum Subject {
         cwd: Option<String>,
         user: Option<String>,
         stdin: Option<String>,
+        /// It has a terminal or an open input, so it can be sent more than `stdin` shows.
+        interactive: bool,
+        filesystem: Option<Box<FilesystemPolicy>>,
     },
     /// Replaces the sandbox's policy.
     Policy {

@@ -58,6 +58,10 @@ pub enum BlockedReason {
     NotApproved,
     /// It carried a placeholder to a place that the secret may not go to.
     MisplacedSecret,
+    /// It carried the placeholder of a secret that has been revoked.
+    RevokedSecret,
+    /// A violation is pausing or ending the sandbox.
+    Suspended,
     #[serde(other)]
     Unknown,
 }

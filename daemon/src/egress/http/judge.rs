@@ -88,7 +88,12 @@ impl Connection {
         let applied =
             session.keyring().apply(host, *port, method, path, self.wire != Wire::Plain, headers);
         applied.map_err(|misplaced| {
-            let mut denial = Denial::because(BlockedReason::MisplacedSecret, misplaced.why);
+            let reason = if misplaced.revoked {
+                BlockedReason::RevokedSecret
+            } else {
+                BlockedReason::MisplacedSecret
+            };
+            let mut denial = Denial::because(reason, misplaced.why);
             denial.refusal.rule = misplaced.secret.map(|name| format!("secret {name}").into());
             denial
         })

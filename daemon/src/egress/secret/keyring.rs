@@ -46,7 +46,11 @@ impl fmt::Debug for Granted {
 }
 
 #[derive(Default)]
-pub struct Keyring(Vec<Entry>);
+pub struct Keyring {
+    entries: Vec<Entry>,
+    /// Placeholders that the sandbox was given, and that no longer have a secret.
+    revoked: Vec<String>,
+}
 
 struct Entry {
     granted: Granted,
@@ -68,23 +72,29 @@ pub struct Used {
 pub struct Misplaced {
     /// `None` for a placeholder that is not, or no longer, this sandbox's.
     pub secret: Option<String>,
+    /// The sandbox is not to blame.
+    pub revoked: bool,
     pub why: String,
 }
 
 impl fmt::Debug for Keyring {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.iter().map(|entry| &entry.granted)).finish()
+        f.debug_list().entries(self.entries.iter().map(|entry| &entry.granted)).finish()
     }
 }
 
 impl Keyring {
     pub fn new(granted: Vec<Granted>) -> Keyring {
         let entry = |granted| Entry { granted, finder: OnceLock::new() };
-        Keyring(granted.into_iter().map(entry).collect())
+        Keyring { entries: granted.into_iter().map(entry).collect(), revoked: Vec::new() }
+    }
+
+    pub fn with_revoked(self, revoked: Vec<String>) -> Keyring {
+        Keyring { revoked, ..self }
     }
 
     pub fn covers_host(&self, host: &Host, port: u16) -> bool {
-        self.0.iter().any(|entry| entry.granted.scope.covers_host(host, port))
+        self.entries.iter().any(|entry| entry.granted.scope.covers_host(host, port))
     }
 
     /// Whether a header that usually holds a credential holds anything but our placeholders.
@@ -125,7 +135,7 @@ impl Keyring {
                     return Ok(());
                 };
                 let why = format!("the secret `{}` {fault}", secret.name);
-                Err(Misplaced { secret: Some(secret.name.clone()), why })
+                Err(Misplaced { secret: Some(secret.name.clone()), revoked: false, why })
             })?;
             swapped.extend(new.map(|new| (index, new)));
         }
@@ -135,7 +145,7 @@ impl Keyring {
                 *value = new;
             }
         }
-        let bound = self.0.iter().filter(|entry| entry.granted.scope.covers_host(host, port));
+        let bound = self.entries.iter().filter(|entry| entry.granted.scope.covers_host(host, port));
         let finders: Vec<_> = bound.map(Entry::finder).collect();
         Ok(Used {
             names: BTreeSet::from_iter(used).into_iter().collect(),
@@ -144,8 +154,14 @@ impl Keyring {
     }
 
     fn granted(&self, placeholder: &[u8]) -> Option<&Granted> {
-        let mut all = self.0.iter().map(|entry| &entry.granted);
+        let mut all = self.entries.iter().map(|entry| &entry.granted);
         all.find(|granted| granted.placeholder.as_bytes() == placeholder)
+    }
+
+    fn unknown(&self, placeholder: &[u8]) -> Misplaced {
+        let revoked = self.revoked.iter().any(|other| other.as_bytes() == placeholder);
+        let why = if revoked { "was revoked" } else { "is not this sandbox's" };
+        Misplaced { secret: None, revoked, why: format!("a placeholder's secret {why}") }
     }
 
     /// `None` for a value without a placeholder.
@@ -159,6 +175,7 @@ impl Keyring {
         let Some(swapped) = swapped else { return Ok(None) };
         let mut value = HeaderValue::from_bytes(&swapped).map_err(|_| Misplaced {
             secret: None,
+            revoked: false,
             why: "a secret's value does not fit in a header".to_owned(),
         })?;
         // Keeps it out of `Debug` output and of HTTP/2's compression table.
@@ -169,10 +186,8 @@ impl Keyring {
     fn swap(&self, mut text: &[u8], admit: Admit) -> Result<Option<Vec<u8>>, Misplaced> {
         let mut swapped: Option<Vec<u8>> = None;
         while let Some(found) = placeholder::find(text) {
-            let secret = self.granted(&text[found.clone()]).ok_or_else(|| Misplaced {
-                secret: None,
-                why: "a placeholder's secret was revoked, or is not this sandbox's".to_owned(),
-            })?;
+            let placeholder = &text[found.clone()];
+            let secret = self.granted(placeholder).ok_or_else(|| self.unknown(placeholder))?;
             admit(secret)?;
             swapped
                 .get_or_insert_default()

@@ -158,6 +158,8 @@ fn whatever_makes_an_event_long_is_cut() {
             cwd: None,
             user: None,
             stdin: Some("x".repeat(1 << 20)),
+            interactive: false,
+            filesystem: None,
         },
     ];
     for subject in subjects {

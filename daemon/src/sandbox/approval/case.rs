@@ -2,8 +2,9 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
-use blastwall_protocol::rest::{Approval, ApprovalState, EventKind, Lasts, Subject};
+use blastwall_protocol::rest::{Approval, ApprovalState, EventKind, Lasts, Policy, Subject};
 use chrono::{TimeDelta, Utc};
 use futures::FutureExt;
 
@@ -11,8 +12,11 @@ use super::desk::{self, Folder, Intake, Response};
 use crate::egress::Ruling;
 use crate::id::Id;
 use crate::sandbox::handle::Sandbox;
-use crate::sandbox::{Error, Result, Service, deadline};
+use crate::sandbox::{Error, Result, Service, check, deadline};
 use crate::store::{ApprovalRecord, RECORD_VERSION};
+
+const SAVE_PAUSE: Duration = Duration::from_secs(30);
+const SAVE_ATTEMPTS: u32 = 2880;
 
 struct Case {
     sandbox: Arc<Sandbox>,
@@ -54,9 +58,8 @@ pub async fn ask(
 pub async fn propose(sandbox: Arc<Sandbox>, record: ApprovalRecord) -> Result<Approval> {
     let folder = match sandbox.desk.take_in(record.id, &record.approval.subject) {
         Intake::Opened(_, folder) => folder,
-        Intake::Full(_) | Intake::Ruled(_) | Intake::Joined(_) => {
-            return Err(Error::TooManyProposals);
-        }
+        Intake::Full(why) => return Err(Error::ProposalRefused(why)),
+        Intake::Ruled(_) | Intake::Joined(_) => return Err(Error::Interrupted),
     };
     let (approval, case) = (record.approval.clone(), Case { sandbox, record, folder });
     case.open().await?;
@@ -102,7 +105,14 @@ pub fn draft(sandbox: &Sandbox, id: Id, subject: Subject, seconds: u64) -> Appro
         answer: None,
     };
     let (version, tenant) = (RECORD_VERSION, sandbox.tenant.clone());
-    ApprovalRecord { version, id, tenant, sandbox_id: sandbox.id, approval }
+    ApprovalRecord {
+        version,
+        id,
+        tenant,
+        sandbox_id: sandbox.id,
+        approval,
+        kept_secrets: Vec::new(),
+    }
 }
 
 async fn save(service: &Service, record: &ApprovalRecord) -> Result<()> {
@@ -156,8 +166,15 @@ impl Case {
             }
         };
         self.record.approval.state = state;
-        save(&sandbox.service, &self.record).await.ok();
+        let mut saved = save(&sandbox.service, &self.record).await.is_ok();
         self.finish(Ruling::Denied { why: why.into() });
+        // Until the disk has room, lists would show it as pending.
+        for _ in 0..SAVE_ATTEMPTS {
+            if !saved {
+                tokio::time::sleep(SAVE_PAUSE).await;
+                saved = save(&sandbox.service, &self.record).await.is_ok();
+            }
+        }
     }
 
     /// On failure it stays pending.
@@ -170,19 +187,39 @@ impl Case {
         if proposed.is_some() || !sandbox.desk.can_remember() {
             (answer.lasts, answer.until) = (Lasts::Once, None);
         }
-        if let Some(policy) = proposed.filter(|_| approve) {
-            sandbox.ask(|owner| Box::pin(owner.replace_policy(policy))).await?;
-        }
         record.approval.state =
             if approve { ApprovalState::Approved } else { ApprovalState::Denied };
         record.approval.answer = Some(answer.clone());
         save(&sandbox.service, &record).await?;
+        if let Some(policy) = proposed.filter(|_| approve)
+            && let Err(error) = self.install(policy).await
+        {
+            save(&sandbox.service, &self.record).await.ok();
+            return Err(error);
+        }
         self.record = record;
         if answer.lasts != Lasts::Once {
             sandbox.desk.remember(&self.record.approval.subject, approve, &answer);
         }
         self.finish(desk::ruling(approve, &answer));
         Ok(self.record.approval.clone())
+    }
+
+    async fn install(&self, policy: Policy) -> Result<()> {
+        let compiled = self.sandbox.service.compile(&policy)?;
+        let kept = self.record.kept_secrets.clone();
+        let installed = self.sandbox.ask(move |owner| {
+            Box::pin(async move {
+                let attached = owner.record().settings.policy.secrets;
+                for name in kept {
+                    check::require(attached.values().any(|other| *other == name), || {
+                        format!("the secret `{name}` was detached after this was proposed")
+                    })?;
+                }
+                owner.replace_policy(policy, compiled).await
+            })
+        });
+        installed.await
     }
 
     fn finish(&self, ruling: Ruling) {

@@ -23,8 +23,8 @@ struct State {
     pending: HashMap<Id, Pending>,
     /// By the subject's digest: whether it is approved, and on what terms.
     lasting: HashMap<String, (bool, Answer)>,
-    /// When the current minute began, and how often the guest has asked in it.
-    minute: Option<(Instant, u32)>,
+    /// When the current minute began, and how many were asked for in it.
+    minutes: HashMap<Discriminant<Subject>, (Instant, u32)>,
 }
 
 struct Pending {
@@ -58,7 +58,11 @@ pub struct Folder {
 
 impl Desk {
     pub fn take_in(&self, id: Id, subject: &Subject) -> Intake {
-        let (digest, kind) = (digest(subject), discriminant(subject));
+        let (json, most) = (json(subject), limits::SUBJECT_BYTES);
+        if json.len() > most {
+            return Intake::Full(format!("it has more than {most} bytes to show an approver"));
+        }
+        let (digest, kind) = (sha256(&json), discriminant(subject));
         let mut state = self.0.lock();
         let covering = state.lasting.get(&digest).filter(|(_, answer)| still_holds(answer));
         if let Some((approve, answer)) = covering {
@@ -74,7 +78,7 @@ impl Desk {
         if state.pending.values().filter(|other| other.kind == kind).count() >= most {
             return Intake::Full(format!("{most} approvals of this type are already pending"));
         }
-        if matches!(subject, Subject::Connection { .. } | Subject::Request(_)) && !state.count() {
+        if !state.count(kind) {
             let most = limits::APPROVALS_PER_MINUTE;
             return Intake::Full(format!("{most} approvals were asked for within a minute"));
         }
@@ -115,7 +119,7 @@ impl Desk {
 
     /// Has a lasting answer cover equal subjects: later ones, and those that are pending.
     pub fn remember(&self, subject: &Subject, approve: bool, answer: &Answer) {
-        let (digest, mut state) = (digest(subject), self.0.lock());
+        let (digest, mut state) = (sha256(&json(subject)), self.0.lock());
         for equal in state.pending.values().filter(|other| other.digest == digest) {
             let response = Response { approve, answer: answer.clone(), reply: None };
             equal.responses.try_send(response).ok();
@@ -125,11 +129,12 @@ impl Desk {
 }
 
 impl State {
-    /// Counts a question of the guest's, and says whether it is within the limit.
-    fn count(&mut self) -> bool {
-        let current = self.minute.filter(|(began, _)| began.elapsed() < Duration::from_secs(60));
+    /// Counts a question, and says whether it is within the limit.
+    fn count(&mut self, kind: Discriminant<Subject>) -> bool {
+        let current = self.minutes.get(&kind).copied();
+        let current = current.filter(|(began, _)| began.elapsed() < Duration::from_secs(60));
         let (began, asked) = current.unwrap_or((Instant::now(), 0));
-        self.minute = Some((began, asked.saturating_add(1)));
+        self.minutes.insert(kind, (began, asked.saturating_add(1)));
         asked < limits::APPROVALS_PER_MINUTE
     }
 }
@@ -147,8 +152,8 @@ fn still_holds(answer: &Answer) -> bool {
     answer.lasts == Lasts::Life || answer.until.is_some_and(|until| until > Utc::now())
 }
 
-fn digest(subject: &Subject) -> String {
-    sha256(&serde_json::to_vec(subject).expect("a subject has only strings as keys"))
+fn json(subject: &Subject) -> Vec<u8> {
+    serde_json::to_vec(subject).expect("a subject has only strings as keys")
 }
 
 #[cfg(test)]
@@ -230,6 +235,10 @@ mod tests {
         tokio::time::advance(Duration::from_secs(60)).await;
         let opened = (0..1000).filter(|_| opens(&request("/"), false)).count();
         assert_eq!(opened, limits::PENDING_APPROVALS);
+        assert!(!opens(
+            &Subject::Connection { host: "a".repeat(limits::SUBJECT_BYTES), port: 1 },
+            false
+        ));
         assert!(opens(&Subject::Policy { policy: Box::default() }, false));
     }
 }

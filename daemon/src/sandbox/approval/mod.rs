@@ -78,10 +78,12 @@ impl Service {
             return Ok(first.approval);
         }
         self.authorise(caller, &policy, &found.settings().policy)?;
+        let kept =
+            policy.secrets.values().filter(|name| !caller.may_attach(name)).cloned().collect();
         let (sandbox, subject) = (found.live()?, Subject::Policy { policy: policy.into() });
         let mut record =
             case::draft(&sandbox, reserved.ids[0], subject, seconds.unwrap_or(PROPOSAL_SECONDS));
-        record.approval.reason = reason;
+        (record.approval.reason, record.kept_secrets) = (reason, kept);
         self.detach(async move {
             let _reserved = reserved;
             case::propose(sandbox, record).await

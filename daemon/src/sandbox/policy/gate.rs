@@ -8,7 +8,6 @@ use blastwall_protocol::rest::{self, Action, EventKind, Explanation, Outcome, Su
 use crate::commands::{Rules, Submitted};
 use crate::egress::Ruling;
 use crate::id::Id;
-use crate::limits;
 use crate::sandbox::handle::Sandbox;
 use crate::sandbox::{Error, Result, approval};
 
@@ -27,40 +26,39 @@ impl Cleared {
 impl Sandbox {
     /// Dropping the future withdraws the question, if one was asked.
     pub async fn clear(self: &Arc<Self>, request: &rest::Exec) -> Result<Cleared> {
-        let judged = self.judge(request).await?;
-        let mut rule = judged.rule.clone();
-        let refusal = match judged.action {
-            Action::Allow => return Ok(Cleared { outcome: Outcome::Allowed, rule }),
-            Action::Deny => Error::CommandDenied(judged.why),
-            Action::Ask => match self.hold(request, judged).await? {
-                Ruling::Denied { why } => Error::CommandNotApproved(why),
-                // The policy may have changed while the command was held.
-                Ruling::Approved { .. } => match self.judge(request).await? {
-                    now if now.action == Action::Deny => {
-                        rule = now.rule;
-                        Error::CommandDenied(now.why)
+        let mut policy = self.policy.subscribe();
+        let (mut question, mut approved) = (None, false);
+        // Judged again after an approval, and after each change of policy while it is held.
+        let (refusal, rule) = loop {
+            let rules = policy.borrow_and_update().commands.clone();
+            let judged = judge(rules, &request.command, &request.argv, &request.env).await?;
+            let rule = judged.rule.clone();
+            match judged.action {
+                Action::Allow => return Ok(Cleared { outcome: Outcome::Allowed, rule }),
+                Action::Ask if approved => return Ok(Cleared { outcome: Outcome::Approved, rule }),
+                Action::Deny => break (Error::CommandDenied(judged.why), rule),
+                Action::Ask => {}
+            }
+            tokio::select! {
+                _ = policy.changed() => {}
+                ruling = question.get_or_insert_with(|| Box::pin(self.hold(request, judged))) => {
+                    match ruling? {
+                        Ruling::Approved { .. } => approved = true,
+                        Ruling::Denied { why } => break (Error::CommandNotApproved(why), rule),
                     }
-                    _ => return Ok(Cleared { outcome: Outcome::Approved, rule }),
-                },
-            },
+                }
+            }
         };
         self.journal.record(event(None, request, request.user.clone(), Outcome::Blocked, rule));
         Err(refusal)
     }
 
-    async fn judge(&self, request: &rest::Exec) -> Result<Explanation> {
-        let rules = self.policy.lock().commands.clone();
-        judge(rules, &request.command, &request.argv, &request.env).await
-    }
-
     async fn hold(self: &Arc<Self>, request: &rest::Exec, judged: Explanation) -> Result<Ruling> {
-        let rest::Exec { command, argv, env, cwd, user, stdin, .. } = request.clone();
-        let subject = Subject::Command { command, argv, env, cwd, user, stdin };
-        let most = limits::HELD_COMMAND_BYTES;
-        if serde_json::to_vec(&subject).map_err(anyhow::Error::from)?.len() > most {
-            let why = format!("with its variables and input it has more than {most} bytes");
-            return Ok(Ruling::Denied { why });
-        }
+        let rest::Exec { command, argv, env, cwd, user, stdin, filesystem, .. } = request.clone();
+        let (interactive, filesystem) =
+            (request.open_stdin || request.pty.is_some(), filesystem.map(Box::new));
+        let subject =
+            Subject::Command { command, argv, env, cwd, user, stdin, interactive, filesystem };
         let ruling = approval::ask(self, subject, judged.rule, Some(judged.why)).await;
         if self.service.closing.is_cancelled() {
             return Err(Error::ShuttingDown);

@@ -65,7 +65,7 @@ impl Service {
             if before.secrets.values().any(|had| had == name) {
                 continue;
             }
-            caller.need_secret(name)?;
+            caller.need_secret(name, variable)?;
             if self.secrets.get(&caller.tenant, name).is_none() {
                 let cause = "no secret is stored under this name".into();
                 return Err(PolicyError::at(format!("secrets.{variable}"), cause).into());
@@ -81,12 +81,12 @@ impl Service {
         policy: Policy,
     ) -> Result<rest::Sandbox> {
         caller.need(Scope::Policy)?;
-        self.compile(&policy)?;
+        let compiled = self.compile(&policy)?;
         let asking = caller.clone();
         self.change(caller, id, move |owner| {
             Box::pin(async move {
                 owner.service.authorise(&asking, &policy, &owner.record().settings.policy)?;
-                owner.replace_policy(policy).await
+                owner.replace_policy(policy, compiled).await
             })
         })
         .await
@@ -95,9 +95,8 @@ impl Service {
 
 impl Owner {
     /// Returns once the connections that the new policy forbids are closed.
-    pub async fn replace_policy(&mut self, policy: Policy) -> Result<()> {
+    pub async fn replace_policy(&mut self, policy: Policy, compiled: Compiled) -> Result<()> {
         self.admit(Request::Update)?;
-        let compiled = self.service.compile(&policy)?;
         let json = serde_json::to_vec(&policy).map_err(anyhow::Error::from)?;
         let mut record = self.record();
         record.settings.policy = policy;
@@ -106,7 +105,7 @@ impl Owner {
         sandbox
             .journal
             .record(EventKind::PolicyChanged { digest: format!("sha256:{}", sha256(&json)) });
-        *sandbox.policy.lock() = compiled.clone();
+        sandbox.policy.send_replace(compiled.clone());
         self.service.attach_secrets(sandbox);
         sandbox.egress.set_layers(compiled.layers()).await;
         Ok(())

@@ -60,10 +60,14 @@ mod tests {
 
     #[test]
     fn a_path_that_would_not_mean_what_it_says_is_refused_by_position() {
-        for (path, words) in
-            [(" \r", "empty"), ("~root/.ssh", "expanded"), ("$HOME/x", "expanded"), ("*.pem", "`*`")]
-        {
-            let rules = FilesystemPolicy { writable: None, hidden: vec!["~/ok".into(), path.into()] };
+        for (path, words) in [
+            (" \r", "empty"),
+            ("~root/.ssh", "expanded"),
+            ("$HOME/x", "expanded"),
+            ("*.pem", "`*`"),
+        ] {
+            let rules =
+                FilesystemPolicy { writable: None, hidden: vec!["~/ok".into(), path.into()] };
             let error = check(&rules).unwrap_err().to_string();
             assert!(error.contains("filesystem.hidden[1]") && error.contains(words), "{error}");
         }

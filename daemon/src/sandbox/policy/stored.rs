@@ -46,8 +46,7 @@ impl Service {
         check::name("name", name)?;
         refuse_built_in(name)?;
         self.compile(&policy)?;
-        // Else a key could have another one attach, by this name, a secret that it may not.
-        policy.secrets.values().try_for_each(|secret| caller.need_secret(secret))?;
+        self.authorise(caller, &policy, &Policy::default())?;
         let (this, turn) = (self.clone(), self.turn_for("policies", &caller.tenant).await);
         match (self.store.policy(&caller.tenant, name).await?, new) {
             (Some(first), Some(id)) if first.id == id => return Ok(show(first)),

@@ -148,9 +148,12 @@ impl Service {
     }
 
     async fn revoke_secret(&self, record: &SecretRecord) -> anyhow::Result<()> {
+        // The value goes first, so that a full disk does not keep it in use. The record stays for a
+        // second try.
+        self.secrets.put(SecretRecord { sealed: String::new(), ..record.clone() });
+        self.holders(record).iter().for_each(|sandbox| self.attach_secrets(sandbox));
         self.store.delete_secret(record.id).await?;
         self.secrets.remove(record);
-        self.holders(record).iter().for_each(|sandbox| self.attach_secrets(sandbox));
         Ok(())
     }
 

@@ -55,14 +55,19 @@ impl Service {
         let shelf = self.secrets.0.lock();
         let names: BTreeSet<_> =
             sandbox.record.borrow().settings.policy.secrets.values().cloned().collect();
-        let records = names.iter().filter_map(|name| shelf.get(&sandbox.tenant)?.get(name));
-        let granted = records.filter_map(|record| {
+        let (mut granted, mut revoked) = (Vec::new(), Vec::new());
+        for name in names {
             let withheld = |error: &anyhow::Error| {
-                tracing::warn!(sandbox = %sandbox.id, secret = record.name, "withheld: {error:#}");
+                tracing::warn!(sandbox = %sandbox.id, secret = name, "withheld: {error:#}");
             };
-            self.grant(record).inspect_err(withheld).ok()
-        });
-        sandbox.egress.set_secrets(Arc::new(Keyring::new(granted.collect())));
+            let record = shelf.get(&sandbox.tenant).and_then(|named| named.get(&name));
+            let record = record.filter(|record| !record.sealed.is_empty());
+            match record.and_then(|record| self.grant(record).inspect_err(withheld).ok()) {
+                Some(secret) => granted.push(secret),
+                None => revoked.push(self.placeholder(&sandbox.tenant, &name)),
+            }
+        }
+        sandbox.egress.set_secrets(Arc::new(Keyring::new(granted).with_revoked(revoked)));
     }
 
     pub(super) fn holders(&self, secret: &SecretRecord) -> Vec<Arc<Sandbox>> {
