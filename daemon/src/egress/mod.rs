@@ -20,6 +20,7 @@ mod permit;
 pub mod policy;
 mod private;
 mod proxy;
+mod proxy_url;
 mod relay;
 mod report;
 mod route;

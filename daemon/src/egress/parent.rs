@@ -4,33 +4,33 @@
 //! its URL, and of its refusals only the status is passed on.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::time::Duration;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use anyhow::{anyhow, ensure};
 use bytes::Bytes;
 use http_body_util::Empty;
 use hyper::header::{HOST, HeaderValue, PROXY_AUTHORIZATION};
 use hyper::{HeaderMap, Request, StatusCode};
 use hyper_util::rt::TokioIo;
-use percent_encoding::percent_decode_str;
-use tokio::io::{AsyncRead, AsyncReadExt};
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
-use url::Url;
 
 use super::name::{Host, Name};
 use super::policy::Path;
 use super::policy::Scope;
 use super::policy::index::{Index, Purpose, Sets};
-use super::policy::rule::trim;
 use super::secret::{Granted, Keyring, Redactor};
 use super::settings::Settings;
 use super::upstream::{Resolver, dial};
 
 const TUNNEL_TIMEOUT: Duration = Duration::from_secs(30);
+const BETWEEN_WARNINGS: Duration = Duration::from_secs(10);
 
 pub struct Parent {
     host: Host,
@@ -55,7 +55,7 @@ impl Parent {
             ensure!(!settings.proxy_resolves, "egress.proxy_resolves: it needs `egress.proxy`");
             return Ok(None);
         };
-        let (host, port, credentials) = parse(trim(&url.0)).map_err(|cause| {
+        let (host, port, credentials) = url.parse().map_err(|cause| {
             anyhow!(
                 "egress.proxy: {cause}; write it as \"http://user:password@proxy.example.com:3128\""
             )
@@ -126,7 +126,7 @@ impl Parent {
             .max_buf_size(16 * 1024)
             .handshake(stream)
             .await?;
-        let mut answer = std::pin::pin!(sender.send_request(request));
+        let mut answer = pin!(sender.send_request(request));
         let response = tokio::select! {
             biased;
             response = &mut answer => response,
@@ -141,11 +141,11 @@ struct Trickle<R>(R);
 
 impl<R: AsyncRead + Unpin> AsyncRead for Trickle<R> {
     fn poll_read(
-        mut self: std::pin::Pin<&mut Self>,
-        cx: &mut std::task::Context<'_>,
-        buffer: &mut tokio::io::ReadBuf<'_>,
-    ) -> std::task::Poll<io::Result<()>> {
-        std::pin::pin!((&mut self.0).take(1)).poll_read(cx, buffer)
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        pin!((&mut self.0).take(1)).poll_read(cx, buffer)
     }
 }
 
@@ -155,10 +155,10 @@ pub fn refusal(status: StatusCode) -> io::Error {
 
 /// The operator is told too, since a guest's reset connection says nothing of the cause.
 fn failure(what: String) -> io::Error {
-    static LAST: parking_lot::Mutex<Option<std::time::Instant>> = parking_lot::Mutex::new(None);
+    static LAST: Mutex<Option<Instant>> = Mutex::new(None);
     let mut last = LAST.lock();
-    if last.is_none_or(|last| last.elapsed() > Duration::from_secs(10)) {
-        *last = Some(std::time::Instant::now());
+    if last.is_none_or(|last| last.elapsed() > BETWEEN_WARNINGS) {
+        *last = Some(Instant::now());
         tracing::warn!("the upstream proxy {what}");
     }
     io::Error::other(format!("the upstream proxy {what}"))
@@ -175,30 +175,4 @@ fn redactor_of(header: &HeaderValue, sets: &Sets) -> anyhow::Result<Option<Redac
     }]);
     let (host, root) = (Host::parse(NOWHERE)?, Path::normalise("/").map_err(anyhow::Error::msg)?);
     Ok(keyring.apply(&host, 443, "GET", &root, true, &mut HeaderMap::new())?.redactor)
-}
-
-fn parse(text: &str) -> anyhow::Result<(Host, u16, Option<HeaderValue>)> {
-    let text = if text.contains("://") { text.to_owned() } else { format!("http://{text}") };
-    let encode = "percent-encode any `/`, `?` or `#` in the password";
-    let url = Url::parse(&text).map_err(|error| anyhow!("{error} ({encode})"))?;
-    ensure!(url.scheme() == "http", "the daemon speaks only plain HTTP to a proxy");
-    let bare = url.path() == "/" && url.query().is_none() && url.fragment().is_none();
-    ensure!(bare, "nothing may follow the port ({encode})");
-    let host = match url.host().context("it has no host")? {
-        url::Host::Domain(name) => {
-            Host::Name(Name::parse(name).ok().context("its host is no name")?)
-        }
-        url::Host::Ipv4(address) => Host::Literal(IpAddr::V4(address)),
-        url::Host::Ipv6(address) => Host::Literal(IpAddr::V6(address)),
-    };
-    let port = url.port().unwrap_or(80);
-    ensure!(port != 0, "0 is not a port");
-    if url.username().is_empty() && url.password().is_none() {
-        return Ok((host, port, None));
-    }
-    let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
-    let pair: Vec<u8> = percent_decode_str(&pair).collect();
-    let mut credentials = HeaderValue::try_from(format!("Basic {}", BASE64_STANDARD.encode(pair)))?;
-    credentials.set_sensitive(true);
-    Ok((host, port, Some(credentials)))
 }

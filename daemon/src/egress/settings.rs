@@ -1,10 +1,11 @@
 //! The `[egress]` table of the configuration file, as written. `Egress::new` checks it.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::PathBuf;
 
 use serde::Deserialize;
+
+use super::proxy_url::ProxyUrl;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -25,17 +26,6 @@ pub struct Settings {
     pub no_proxy: Vec<String>,
     /// Gives the proxy names, unresolved. It must then keep sandboxes from private addresses itself.
     pub proxy_resolves: bool,
-}
-
-/// May hold a password, so it is never shown.
-#[derive(Clone, Deserialize)]
-#[serde(transparent)]
-pub struct ProxyUrl(pub(super) String);
-
-impl fmt::Debug for ProxyUrl {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("ProxyUrl(..)")
-    }
 }
 
 /// Permission to reach non-public addresses. Each key that is present narrows it.

@@ -108,6 +108,9 @@ impl Connection {
             *response.version_mut() = Version::HTTP_11;
         }
         let response = Download::of(response, redactor.as_ref(), flight)?;
+        if self.wire != Wire::H2 && tunnel.is_none() {
+            self.tap.await_head();
+        }
         *self.tunnel.lock() = tunnel;
         Ok(response.map(Either::Left))
     }

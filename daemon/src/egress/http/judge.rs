@@ -5,7 +5,7 @@ use std::sync::Arc;
 use blastwall_protocol::rest::{BlockedReason, HttpRequest};
 use hyper::HeaderMap;
 use hyper::body::Body;
-use hyper::header::UPGRADE;
+use hyper::header::{TRANSFER_ENCODING, UPGRADE};
 use hyper::http::request::Parts;
 
 use super::body::Upload;
@@ -36,11 +36,16 @@ impl Connection {
         summary: &mut HttpRequest,
     ) -> Result<Option<Passed>, Denial> {
         let Ticket { session, host, port, .. } = &*self.ticket;
+        let two_lengths = self.tap.saw_two_lengths();
         let flight = Flight::begin(&self.ticket).ok_or_else(|| {
             let why = format!("this sandbox has {MAX_REQUESTS} requests under way");
             Denial::because(BlockedReason::LimitReached, why)
         })?;
         head::check(head, host).map_err(|fault| self.denial(fault, summary))?;
+        if two_lengths && head.headers.contains_key(TRANSFER_ENCODING) {
+            let why = "it has both Transfer-Encoding and Content-Length";
+            return Err(Denial::because(BlockedReason::Malformed, why));
+        }
         if flight.pass_unjudged() {
             self.check_unjudged(head).map_err(|fault| self.denial(fault, summary))?;
             // No secret may go here, so any path gives the same answer.

@@ -12,6 +12,7 @@ mod link;
 mod look;
 mod origin;
 mod reply;
+mod tap;
 mod tasks;
 mod tunnel;
 
@@ -34,6 +35,7 @@ use super::relay::Peer;
 use super::route::Cleared;
 use super::ticket::Ticket;
 use origin::Origins;
+use tap::{Tap, Tapped};
 use tasks::{Spawner, Tasks};
 use tunnel::Tunnel;
 
@@ -61,6 +63,7 @@ struct Connection {
     wire: Wire,
     origins: Arc<Origins>,
     spawner: Spawner,
+    tap: Tap,
     /// Set when the server has agreed to leave HTTP.
     tunnel: Mutex<Option<Tunnel>>,
     ticket: Arc<Ticket>,
@@ -106,6 +109,7 @@ async fn serve(
         wire,
         origins,
         spawner,
+        tap: Tap::default(),
         tunnel: Mutex::new(None),
         ticket: ticket.clone(),
     });
@@ -132,7 +136,8 @@ async fn answer_requests(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     connection: Arc<Connection>,
 ) -> hyper::Result<()> {
-    let (wire, spawner) = (connection.wire, connection.spawner.clone());
+    let (wire, spawner, tap) =
+        (connection.wire, connection.spawner.clone(), connection.tap.clone());
     let service =
         hyper::service::service_fn(move |request| exchange::answer(connection.clone(), request));
     if wire == Wire::H2 {
@@ -147,6 +152,9 @@ async fn answer_requests(
             .serve_connection(TokioIo::new(stream), service)
             .await
     } else {
+        tap.await_head();
+        let (reading, writing) = tokio::io::split(stream);
+        let stream = tokio::io::join(Tapped(reading, tap), writing);
         http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(HEAD_TIMEOUT)

@@ -29,9 +29,10 @@ impl Tasks {
         loop {
             tokio::select! {
                 biased;
-                output = &mut work => return output,
                 Some(task) = self.queued.recv() => self.running.push(task),
                 Some(()) = self.running.next() => {}
+                // Last, or a flood of streams would use up each turn and leave their tasks to pile up.
+                output = &mut work => return output,
             }
         }
     }

@@ -6,7 +6,7 @@ use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::rig::{NAME, Rig, expect, pass, read_to_end, soon};
+use super::rig::{NAME, Rig, assert_reset, expect, pass, read_to_end, soon};
 use super::tls::any_request;
 use super::web::*;
 use crate::egress::http::{MAX_REQUESTS, MAX_STREAMS};
@@ -83,20 +83,66 @@ async fn a_body_cannot_smuggle_a_request() {
     let rig = Rig::closed().await;
     rig.set_egress(guarded()).await;
     let start = format!("POST /v1/a HTTP/1.1\r\nHost: {NAME}\r\n");
-    let hidden = format!("DELETE /v1/a HTTP/1.1\r\nHost: {NAME}\r\n\r\n");
+    let (length, chunked) = ("Content-Length: 99\r\n", "Transfer-Encoding: chunked\r\n");
+    let smuggler = |framing: &str| {
+        format!("{start}{framing}\r\n0\r\n\r\nDELETE /v1/a HTTP/1.1\r\nHost: {NAME}\r\n\r\n")
+    };
+    let (both, done) = ([length, chunked].concat(), "HTTP/1.1 204 No Content\r\n\r\n");
+    for framing in [&*both, &[chunked, length].concat(), "Transfer-Encoding: gzip, chunked\r\n"] {
+        let mut guest = rig.dial(NAME).await;
+        guest.write_all(format!("{start}\r\n").as_bytes()).await.unwrap();
+        let mut server = rig.accept().await;
+        expect(&mut server, format!("{start}\r\n")).await;
+        pass(&mut server, &mut guest, done).await;
+        guest.write_all(smuggler(framing).as_bytes()).await.unwrap();
+        assert!(read_to_end(&mut guest).await.starts_with("HTTP/1.1 403 "), "{framing}");
+        assert_eq!(read_to_end(&mut server).await, "");
+    }
     let mut guest = rig.dial(NAME).await;
-    let coded = "Transfer-Encoding: gzip, chunked\r\n\r\n0\r\n\r\n";
-    guest.write_all(format!("{start}{coded}").as_bytes()).await.unwrap();
+    guest.write_all(smuggler(&both).as_bytes()).await.unwrap();
     assert!(read_to_end(&mut guest).await.starts_with("HTTP/1.1 403 "));
     rig.assert_server_untouched().await;
 
+    // Pipelined, it is sent with one length, and nothing behind it is read.
     let mut guest = rig.dial(NAME).await;
-    let both = format!("Content-Length: {}\r\nTransfer-Encoding: chunked", hidden.len() + 5);
-    guest.write_all(format!("{start}{both}\r\n\r\n0\r\n\r\n{hidden}").as_bytes()).await.unwrap();
+    guest.write_all(format!("{start}\r\n{}", smuggler(&both)).as_bytes()).await.unwrap();
     let mut server = rig.accept().await;
-    expect(&mut server, format!("{start}Transfer-Encoding: chunked\r\n\r\n0\r\n\r\n")).await;
-    server.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
+    for sent in [format!("{start}\r\n"), format!("{start}{chunked}\r\n0\r\n\r\n")] {
+        expect(&mut server, sent).await;
+        server.write_all(done.as_bytes()).await.unwrap();
+    }
     assert_eq!(read_to_end(&mut server).await, "");
+}
+
+#[tokio::test]
+async fn only_a_request_that_changes_nothing_is_repeated_after_a_stale_connection() {
+    let rig = Rig::closed().await;
+    rig.set_egress(guarded()).await;
+    let head = |method| format!("{method} /v1/a HTTP/1.1\r\nHost: {NAME}\r\n\r\n");
+    let done = "HTTP/1.1 204 No Content\r\n\r\n";
+    let mut guest = rig.dial(NAME).await;
+    guest.write_all(head("GET").as_bytes()).await.unwrap();
+    for next in ["GET", "POST"] {
+        let mut server = rig.accept().await;
+        expect(&mut server, head("GET")).await;
+        pass(&mut server, &mut guest, done).await;
+        pass(&mut guest, &mut server, head(next)).await;
+    }
+    assert_reset(&mut guest).await;
+    rig.assert_server_untouched().await;
+}
+
+#[tokio::test]
+async fn an_http2_client_is_told_the_cap_on_its_streams() {
+    let web = Web::new(any_request()).await;
+    let mut guest = web.tls(H2).await;
+    guest.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").await.unwrap();
+    let mut frame = [0; 9];
+    soon(guest.read_exact(&mut frame)).await.unwrap();
+    let mut settings = vec![0; frame[2].into()];
+    soon(guest.read_exact(&mut settings)).await.unwrap();
+    let cap = [&[0, 3][..], &MAX_STREAMS.to_be_bytes()].concat();
+    assert!(settings.chunks(6).any(|setting| setting == cap), "{settings:?}");
 }
 
 #[tokio::test]
