@@ -6,6 +6,8 @@
 pub mod git;
 pub mod graphql;
 pub(super) mod inflate;
+#[cfg(test)]
+pub(super) mod tests;
 
 use std::fmt;
 

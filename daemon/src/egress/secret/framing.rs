@@ -21,9 +21,9 @@ impl Framing {
         Framing { protocol, header: Vec::new(), missing: 0 }
     }
 
-    /// How many bytes at the end of `chunk` belong to a message that is not complete.
-    pub fn read(&mut self, mut chunk: &[u8]) -> usize {
-        let mut unfinished = chunk.len();
+    /// The offsets in `chunk` at which a message ends.
+    pub fn ends(&mut self, mut chunk: &[u8]) -> Vec<usize> {
+        let (size, mut ends) = (chunk.len(), Vec::new());
         while let [first, rest @ ..] = chunk {
             if self.missing > 0 {
                 let taken = usize::try_from(self.missing).unwrap_or(usize::MAX).min(chunk.len());
@@ -38,10 +38,10 @@ impl Framing {
                 }
             }
             if self.missing == 0 && self.header.is_empty() {
-                unfinished = chunk.len();
+                ends.push(size - chunk.len());
             }
         }
-        unfinished
+        ends
     }
 
     /// `None` until the header is complete.

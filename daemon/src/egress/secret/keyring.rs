@@ -11,9 +11,7 @@ use hyper::header::{CONNECTION, HeaderName, HeaderValue};
 use super::mask::Finder;
 use super::redact::Redactor;
 use super::{credential, placeholder};
-use crate::egress::name::Host;
-use crate::egress::policy::Scope;
-use crate::egress::policy::path::Path;
+use crate::egress::policy::{Host, Path, Scope};
 
 /// Bounds how much a request can grow.
 const MAX_SWAPS: usize = 32;

@@ -87,15 +87,14 @@ impl Masker {
     pub fn push(&mut self, mut chunk: Bytes) -> Bytes {
         let (mut found, mut depth) = (Vec::new(), 0);
         // A whole message is passed on at once: its receiver may wait for it before more can come.
-        let unfinished = self.framing.as_mut().map_or(usize::MAX, |framing| framing.read(&chunk));
-        let (whole, rest) = chunk.split_at(chunk.len().saturating_sub(unfinished));
+        let ends = self.framing.as_mut().map(|framing| framing.ends(&chunk)).unwrap_or_default();
         for (finder, state) in &mut self.searches {
-            let mut own = Vec::new();
-            if !whole.is_empty() {
-                finder.scan(state, whole, self.held.len(), &mut own);
-                *state = finder.start;
+            let (mut own, mut start) = (Vec::new(), 0);
+            for &end in &ends {
+                finder.scan(state, &chunk[start..end], self.held.len() + start, &mut own);
+                (*state, start) = (finder.start, end);
             }
-            finder.scan(state, rest, self.held.len() + whole.len(), &mut own);
+            finder.scan(state, &chunk[start..], self.held.len() + start, &mut own);
             depth = depth.max(finder.depths[state]);
             found.append(&mut own);
         }

@@ -11,6 +11,8 @@ mod mask;
 mod placeholder;
 mod range;
 mod redact;
+#[cfg(test)]
+mod tests;
 
 pub use keyring::{Granted, Keyring, Misplaced, Used};
 pub use mask::Masker;

@@ -112,11 +112,6 @@ impl Redactor {
         Ok(Response::from_parts(head, body))
     }
 
-    /// For headers that do not pass through `response`.
-    pub fn headers(&self, headers: &mut HeaderMap) {
-        mask_headers(&mut Masker::new(&self.finders, None), headers);
-    }
-
     /// For all that the server sends after it has switched to WebSocket.
     pub fn websocket(&self) -> Masker {
         Masker::new(&self.finders, Some(Framing::new(Protocol::WebSocket)))
