@@ -7,6 +7,8 @@
 mod address;
 mod blocked;
 mod dns;
+#[doc(hidden)]
+pub mod fuzz;
 mod gate;
 mod http;
 pub mod inspect;

@@ -89,7 +89,7 @@ impl Shared {
 }
 
 /// A guest can print anything, but by that only chooses among the reasons that blame itself.
-fn explain(console: &str) -> Halt {
+pub fn explain(console: &str) -> Halt {
     let printable =
         |line: &str| line.chars().filter(|c| !c.is_control()).take(200).collect::<String>();
     let find =

@@ -11,6 +11,8 @@ mod slot;
 mod start;
 
 pub use capture::{Capture, Keep};
+#[doc(hidden)]
+pub use console::explain as explain_console;
 pub use foreground::{Busy, Foreground};
 pub use start::{Adopted, Boot, Disk, Restore};
 
