@@ -109,7 +109,8 @@ def test_a_value_in_the_wrong_place_is_refused_and_not_repeated(cli):
 def test_a_stored_secret_is_attached_rotated_and_revoked(api, cli, outside, secret):
     saved_on_windows = f"\ufeff{secret.value}\r\n".encode()
     assert line(cli("secret", "create", secret.name, "--host", API, stdin=saved_on_windows))
-    cli("secret", "create", secret.name, "--host", API, stdin=b"x").refusal("secret set")
+    again = cli("secret", "create", secret.name, "--host", API, stdin=saved_on_windows)
+    again.refusal("secret set")
     listed = cli("secret", "ls").text()
     assert secret.name in listed
     assert API in listed
@@ -354,7 +355,8 @@ def test_events_are_followed_to_the_end_and_summed_up_after_it(cli, create):
         assert child.wait(tier.PATIENCE) == 0
     assert followed == sandbox.events()[1:]
     assert followed[-1]["type"] == "ended"
-    assert "blocked" in line(cli("events", sandbox.id[-8:], "--type", "lookup,paused"))
+    lookups = cli("events", sandbox.id[-8:], "--type", "lookup,paused").text().splitlines()
+    assert {tuple(event.split()[1:3]) for event in lookups} == {("lookup", "blocked")}
 
     receipt = cli("receipt", sandbox.id).text()
     for words in ("destroyed", "exit 2", "lookup of nope.example.com", r"# \u{1b}[2J"):
