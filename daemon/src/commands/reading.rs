@@ -84,7 +84,8 @@ impl Reading {
     }
 
     pub fn note_text(&mut self, text: &str) {
-        self.holds_code |= text.contains("$(") || text.contains('`') || text.ends_with("[$");
+        self.holds_code |=
+            ["$(", "$\\(", "`"].iter().any(|it| text.contains(it)) || text.ends_with("[$");
     }
 
     pub fn assign(&mut self, name: &str, value: Option<&str>, is_number: bool) {

@@ -3,7 +3,7 @@
 use brush_parser::ast::Program;
 use brush_parser::{ParserOptions, Token, TokenizerError, parse_tokens, uncached_tokenize_str};
 
-use super::tokens::{align, is_operator};
+use super::tokens::{after_subscript_opens, align, is_operator};
 use crate::commands::Doubt;
 use crate::commands::budget::Budget;
 
@@ -109,6 +109,8 @@ fn pay_for_grammar(tokens: &[Token], bytes: usize, budget: &mut Budget) -> Resul
             others += 1;
         }
     }
-    let once = tokens.len() * 16 + bytes / 16;
+    // It copies other words, but parses a subscript.
+    let subscripts = tokens.iter().filter_map(|token| after_subscript_opens(token.to_str()));
+    let once = tokens.len() * 16 + bytes / 16 + subscripts.map(str::len).sum::<usize>() * 8;
     budget.spend(once.saturating_mul(2_usize.saturating_pow(deepest + others)))
 }

@@ -205,6 +205,12 @@ impl<'a> Aligner<'a> {
     }
 }
 
+/// What follows the `name[` that `word` starts with.
+pub fn after_subscript_opens(word: &str) -> Option<&str> {
+    let name = name_at(word);
+    word[name.len()..].strip_prefix('[').filter(|_| !name.is_empty())
+}
+
 fn check_word(word: &str, after: &str) -> Result<(), Doubt> {
     if after.starts_with(['<', '>']) {
         // `{name}>file` assigns, and the parser panics on a large descriptor.
@@ -213,8 +219,7 @@ fn check_word(word: &str, after: &str) -> Result<(), Doubt> {
         require(word.len() <= 4 || !word.bytes().all(|byte| byte.is_ascii_digit()))?;
     }
     // Bash reads on to the `]` across blanks, and the parser is exponential in what it finds there.
-    let name = name_at(word);
-    if let Some(rest) = word[name.len()..].strip_prefix('[').filter(|_| !name.is_empty()) {
+    if let Some(rest) = after_subscript_opens(word) {
         let subscript = rest.split_once(']').map(|(subscript, _)| subscript);
         let is_plain = |text: &str| !text.contains(['[', '(', '{', '`', '\'', '"', '\\']);
         if !subscript.is_some_and(is_plain) {

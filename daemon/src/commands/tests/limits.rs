@@ -52,6 +52,7 @@ fn each_limit_is_named() {
         ("env ".repeat(65), "more than 64 deep"),
         (format!("a <<E {}\nE", "()".repeat(60_000)), "too large or too intricate"),
         (format!("a \"$(b '{}')\"", ")".repeat(60_000)), "too large or too intricate"),
+        ("case a in a) ".repeat(8) + "a[" + &"$a".repeat(50_000) + "]", "too intricate"),
         ("a <<'' ".into(), "different ways"),
         ("a <<'' \\".into(), "different ways"),
         ("a\0".into(), "control character"),

@@ -266,6 +266,7 @@ fn what_cannot_be_judged_is_not_allowed() {
         a='b[$(halt)]'; echo ${!a}
         a='b[$(halt)]'; [ -v "$a" ]
         : 'b[$(halt)]'; echo $((_))
+        a=(["${b:-"\$\(halt\)"}"]=1)
         OPTIND='b[$(halt)]'
         declare -i a='b[$(halt)]'
         declare -a a='($(halt))'
