@@ -84,8 +84,10 @@ impl Reading {
     }
 
     pub fn note_text(&mut self, text: &str) {
+        // Each further expansion would take backslashes away.
+        let text = text.replace('\\', "");
         self.holds_code |=
-            ["$(", "$\\(", "`"].iter().any(|it| text.contains(it)) || text.ends_with("[$");
+            ["$(", "<(", ">(", "`"].iter().any(|it| text.contains(it)) || text.ends_with("[$");
     }
 
     pub fn assign(&mut self, name: &str, value: Option<&str>, is_number: bool) {

@@ -267,6 +267,7 @@ fn what_cannot_be_judged_is_not_allowed() {
         a='b[$(halt)]'; [ -v "$a" ]
         : 'b[$(halt)]'; echo $((_))
         a=(["${b:-"\$\(halt\)"}"]=1)
+        declare -a a='(<(halt))'
         OPTIND='b[$(halt)]'
         declare -i a='b[$(halt)]'
         declare -a a='($(halt))'
