@@ -48,9 +48,8 @@ impl Session {
         let mut approval = None;
         loop {
             let changed = self.changed.notified();
-            if let Err(refusal) = self.check_suspension() {
-                let why = Some("a violation is stopping the sandbox".into());
-                return Some(Err(Denial { refusal, why }));
+            if let Err(denial) = self.check_suspension() {
+                return Some(Err(denial));
             }
             let rule = {
                 let mut ledger = self.ledger.lock();

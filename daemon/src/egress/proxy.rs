@@ -14,7 +14,6 @@ use super::http;
 use super::opening::{self, Kind, Opening};
 use super::policy::index::WEB_PORTS;
 use super::relay::{Peer, download, relay};
-use super::route::Cleared;
 use super::session::Session;
 use super::ticket::Ticket;
 
@@ -43,11 +42,14 @@ pub async fn serve(guest: Peer, dialled: SocketAddr, session: Arc<Session>) {
 async fn carry(guest: &Peer, ticket: &Arc<Ticket>) -> io::Result<()> {
     let period = ticket.permit(guest.left()).await?;
     let carrying = async {
-        let cleared = ticket.clear().await?;
+        // Where requests are judged, the name is not even resolved until one has passed.
+        if !ticket.is_seen() {
+            ticket.clear().await?;
+        }
         if !WEB_PORTS.contains(&ticket.port) && ticket.pass_unread() {
-            carry_any(guest, ticket, &cleared).await
+            carry_any(guest, ticket).await
         } else {
-            carry_web(guest, ticket, &cleared).await
+            carry_web(guest, ticket).await
         }
     };
     tokio::select! {
@@ -57,24 +59,24 @@ async fn carry(guest: &Peer, ticket: &Arc<Ticket>) -> io::Result<()> {
 }
 
 /// The client speaks first, so the server is not dialled for an opening that fails its check.
-pub async fn carry_web(guest: &Peer, ticket: &Arc<Ticket>, cleared: &Cleared) -> io::Result<()> {
+pub async fn carry_web(guest: &Peer, ticket: &Arc<Ticket>) -> io::Result<()> {
     let Opening { kind, bytes } = opening::read_web(guest, ticket).await?;
     if kind == Kind::Http {
         ticket.report(BlockedProtocol::Http);
-        return Box::pin(http::serve_plain(guest, bytes, None, ticket, cleared)).await;
+        return Box::pin(http::serve_plain(guest, bytes, None, ticket)).await;
     }
     if !ticket.pass_unread() {
-        return Box::pin(http::serve_tls(guest, bytes, ticket, cleared)).await;
+        return Box::pin(http::serve_tls(guest, bytes, ticket)).await;
     }
     ticket.report(BlockedProtocol::Tls);
-    let server = Peer::new(cleared.dial().await?)?;
+    let server = Peer::new(ticket.dial().await?)?;
     relay(guest, &server, bytes, download(&server, guest)).await
 }
 
 /// The server may speak first. Its bytes flow at once, while the client's opening is still checked.
-async fn carry_any(guest: &Peer, ticket: &Arc<Ticket>, cleared: &Cleared) -> io::Result<()> {
+async fn carry_any(guest: &Peer, ticket: &Arc<Ticket>) -> io::Result<()> {
     ticket.report(BlockedProtocol::Tcp);
-    let server = Peer::new(cleared.dial().await?)?;
+    let server = Peer::new(ticket.dial().await?)?;
     let request = {
         let mut downloading = pin!(download(&server, guest));
         let mut reading = pin!(opening::read_any(guest, &server, ticket));
@@ -92,5 +94,5 @@ async fn carry_any(guest: &Peer, ticket: &Arc<Ticket>, cleared: &Cleared) -> io:
         opening.bytes
     };
     ticket.read_requests();
-    Box::pin(http::serve_plain(guest, request, Some(server), ticket, cleared)).await
+    Box::pin(http::serve_plain(guest, request, Some(server), ticket)).await
 }

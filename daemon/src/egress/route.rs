@@ -20,55 +20,46 @@ const PRIVATE_ZONES: [&str; 5] = ["localhost", "localdomain", "local", "home.arp
 
 /// A destination that passed every check. Only `Ticket::clear` makes one, and a guest's bytes are
 /// sent nowhere else.
-#[derive(Clone)]
 pub struct Cleared(Route);
 
-#[derive(Clone)]
 enum Route {
     Direct(Vec<SocketAddr>),
     /// Through the upstream proxy, to any of these, each written as `host:port`.
     Through(Arc<Parent>, Vec<String>),
 }
 
-impl Cleared {
-    pub async fn dial(&self) -> io::Result<TcpStream> {
-        match &self.0 {
-            Route::Direct(addresses) => dial(addresses).await,
-            Route::Through(parent, targets) => Box::pin(parent.tunnel(targets)).await,
-        }
-    }
-
-    pub fn parent(&self) -> Option<&Arc<Parent>> {
-        match &self.0 {
-            Route::Direct(_) => None,
-            Route::Through(parent, _) => Some(parent),
-        }
-    }
-}
-
 impl Ticket {
-    pub async fn clear(&self) -> io::Result<Cleared> {
-        let parent = self.session.egress.parent.as_ref();
-        let route =
-            match (parent.filter(|parent| parent.carries(&self.host, self.port)), &self.host) {
-                (Some(parent), Host::Name(name)) if parent.resolves(name, Some(self.port)) => {
-                    if looks_private(name) {
-                        return Err(
-                            self.refuse(BlockedProtocol::Tcp, BlockedReason::PrivateAddress)
-                        );
-                    }
-                    Route::Through(parent.clone(), vec![format!("{name}:{}", self.port)])
+    pub async fn dial(&self) -> io::Result<TcpStream> {
+        match self.clear().await? {
+            Cleared(Route::Direct(addresses)) => dial(addresses).await,
+            Cleared(Route::Through(parent, targets)) => Box::pin(parent.tunnel(targets)).await,
+        }
+    }
+
+    /// The upstream proxy, if this connection goes through it.
+    pub fn parent(&self) -> Option<&Arc<Parent>> {
+        self.session.egress.parent.as_ref().filter(|parent| parent.carries(&self.host, self.port))
+    }
+
+    /// Later calls give the first one's answer.
+    pub async fn clear(&self) -> io::Result<&Cleared> {
+        self.cleared.get_or_try_init(async || self.route().await.map(Cleared)).await
+    }
+
+    async fn route(&self) -> io::Result<Route> {
+        Ok(match (self.parent(), &self.host) {
+            (Some(parent), Host::Name(name)) if parent.resolves(name, Some(self.port)) => {
+                if looks_private(name) {
+                    return Err(self.refuse(BlockedProtocol::Tcp, BlockedReason::PrivateAddress));
                 }
-                (Some(parent), _) => {
-                    let addresses = self.checked_addresses().await?;
-                    Route::Through(
-                        parent.clone(),
-                        addresses.iter().map(ToString::to_string).collect(),
-                    )
-                }
-                (None, _) => Route::Direct(self.checked_addresses().await?),
-            };
-        Ok(Cleared(route))
+                Route::Through(parent.clone(), vec![format!("{name}:{}", self.port)])
+            }
+            (Some(parent), _) => {
+                let addresses = self.checked_addresses().await?;
+                Route::Through(parent.clone(), addresses.iter().map(ToString::to_string).collect())
+            }
+            (None, _) => Route::Direct(self.checked_addresses().await?),
+        })
     }
 
     async fn checked_addresses(&self) -> io::Result<Vec<SocketAddr>> {

@@ -15,6 +15,7 @@ use super::http::Allowance;
 use super::leaves::Leaves;
 use super::ledger::{Breach, Ledger};
 use super::name::{Host, Name};
+use super::permit::Denial;
 use super::policy::Lookup;
 use super::policy::{Layers, Refusal};
 use super::secret::Keyring;
@@ -61,7 +62,7 @@ impl Session {
 
     /// Replaces the policy. Connections that carry what it forbids are cut before this returns.
     pub async fn set_layers(&self, layers: Layers) {
-        let closing = self.amend(|ledger| ledger.layers = layers);
+        let closing = self.amend(None, |ledger| ledger.layers = layers);
         self.changed.notify_waiters();
         for gone in closing {
             gone.cancelled().await;
@@ -71,7 +72,7 @@ impl Session {
     /// Holds from the next request on, also on connections that are open. Those that pass unread to
     /// a host which a secret is now bound to are cut, so that their clients connect anew.
     pub fn set_secrets(&self, keyring: Arc<Keyring>) {
-        self.amend(|ledger| ledger.keyring = keyring);
+        self.amend(None, |ledger| ledger.keyring = keyring);
     }
 
     /// While set, nothing new is let through. It takes no lock, so an overseer may call it.
@@ -80,18 +81,29 @@ impl Session {
         self.changed.notify_waiters();
     }
 
-    pub(super) fn check_suspension(&self) -> Result<(), Refusal> {
+    pub(super) fn check_suspension(&self) -> Result<(), Denial> {
         let suspended = self.suspended.load(Ordering::SeqCst);
-        if suspended { Err(BlockedReason::Suspended.into()) } else { Ok(()) }
+        if suspended {
+            Err(Denial::because(BlockedReason::Suspended, "a violation is stopping the sandbox"))
+        } else {
+            Ok(())
+        }
     }
 
-    /// Changes the ledger and cuts what no longer stands. Each token tells when one of those is gone.
-    pub(super) fn amend(&self, change: impl FnOnce(&mut Ledger)) -> Vec<CancellationToken> {
+    /// Changes the ledger and cuts what no longer stands, among all connections or `only` one. Each
+    /// token tells when one of those is gone.
+    pub(super) fn amend(
+        &self,
+        only: Option<u64>,
+        change: impl FnOnce(&mut Ledger),
+    ) -> Vec<CancellationToken> {
         let (mut breaches, mut closing) = (Vec::new(), Vec::new());
         {
             let mut ledger = self.ledger.lock();
             change(&mut ledger);
-            for open in ledger.open.values() {
+            for (_, open) in
+                ledger.open.iter().filter(|(id, _)| only.is_none_or(|only| only == **id))
+            {
                 if open.cut.is_cancelled() {
                     closing.push(open.gone.clone());
                 } else if let Some(breach) = ledger.breach(&self.egress.operator, open) {
@@ -141,7 +153,7 @@ impl Session {
     }
 
     pub(super) fn judge_lookup(&self, name: &Name) -> Result<Lookup, Refusal> {
-        self.check_suspension()?;
+        self.check_suspension().map_err(|denial| denial.refusal)?;
         self.ledger.lock().judge(&self.egress.operator).lookup(name)
     }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use blastwall_protocol::rest::{BlockedProtocol, BlockedReason, EventKind, Subject, Verdict};
 use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
@@ -17,6 +18,7 @@ use super::ledger::{Ledger, Open, Standing};
 use super::name::Host;
 use super::policy::Decision;
 use super::policy::Refusal;
+use super::route::Cleared;
 use super::session::Session;
 
 /// A connection that no rule denies. Whoever holds it closes its sockets before dropping it.
@@ -32,6 +34,7 @@ pub struct Ticket {
     received: AtomicU64,
     since: Instant,
     cut: CancellationToken,
+    pub(super) cleared: OnceCell<Cleared>,
 }
 
 impl Session {
@@ -66,6 +69,7 @@ impl Session {
             received: AtomicU64::new(0),
             since: Instant::now(),
             cut,
+            cleared: OnceCell::new(),
         }))
     }
 }
@@ -94,9 +98,14 @@ impl Ticket {
     pub async fn lapse_after<T>(&self, period: Option<Duration>) -> T {
         if let Some(period) = period {
             sleep(period).await;
-            self.session.amend(|ledger| self.edit(ledger, |open| open.standing = Standing::Ruled));
+            self.lapse(|open| open.standing = Standing::Ruled);
         }
         std::future::pending().await
+    }
+
+    /// Takes an approval away, and cuts the connection if it no longer stands without it.
+    pub fn lapse(&self, change: impl FnOnce(&mut Open)) {
+        self.session.amend(Some(self.id), |ledger| self.edit(ledger, change));
     }
 
     /// Completes when the connection no longer stands.
@@ -106,6 +115,10 @@ impl Ticket {
 
     pub fn edit(&self, ledger: &mut Ledger, change: impl FnOnce(&mut Open)) {
         ledger.open.get_mut(&self.id).map(change);
+    }
+
+    pub fn is_seen(&self) -> bool {
+        self.session.ledger.lock().sees(&self.session.egress.operator, &self.host, self.port)
     }
 
     /// Whether its bytes may pass unread. If so, it is cut as soon as that changes.
@@ -164,7 +177,7 @@ impl Ticket {
 /// Reports here, since a pause or an ending drops a connection wherever it is.
 impl Drop for Ticket {
     fn drop(&mut self) {
-        // Even one that carried nothing has had its name resolved.
+        // Even one that carried nothing may have had its name resolved.
         self.report(BlockedProtocol::Tcp);
         if *self.reported.get_mut() {
             self.session.overseer.report(EventKind::ConnectionClosed {

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use blastwall_protocol::rest::HttpRequest;
-use http_body_util::Either;
+use http_body_util::{Either, Full};
 use hyper::body::{Body, Incoming};
-use hyper::header::UPGRADE;
+use hyper::header::{ACCEPT_ENCODING, HeaderValue, UPGRADE};
 use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
-use hyper::{Request, StatusCode, Version};
+use hyper::{Method, Request, StatusCode, Version};
 use tokio::time::timeout;
 
 use super::body::{Download, Upload};
@@ -28,6 +28,16 @@ pub(super) async fn answer(
     connection: Arc<Connection>,
     request: Request<Incoming>,
 ) -> io::Result<Reply> {
+    let head_only = request.method() == Method::HEAD;
+    let mut reply = exchange(connection, request).await?;
+    // In HTTP/2 the library would send it.
+    if let (true, Either::Right(own)) = (head_only, reply.body_mut()) {
+        *own = Full::default();
+    }
+    Ok(reply)
+}
+
+async fn exchange(connection: Arc<Connection>, request: Request<Incoming>) -> io::Result<Reply> {
     let (mut head, body) = request.into_parts();
     let mut upload = Upload::new(body);
     let mut summary = HttpRequest {
@@ -49,6 +59,14 @@ pub(super) async fn answer(
         }
         Err(Failure { error, .. }) => {
             let host = &connection.ticket.host;
+            if error
+                .downcast_ref()
+                .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::PermissionDenied)
+            {
+                let text =
+                    format!("{host} was blocked: its address is private, or a rule denies it");
+                return Ok(reply::own(StatusCode::FORBIDDEN, &text, connection.wire));
+            }
             let text = match error.downcast_ref().and_then(tls::certificate_fault) {
                 Some(fault) => format!("the certificate of {host} cannot be verified: {fault}"),
                 None => format!("{host} gave no usable answer: {error:#}"),
@@ -90,6 +108,11 @@ impl Connection {
             }
             redactor = used.redactor;
         }
+        // A proxy's error page may quote the request, and with it the operator's credentials.
+        let of_parent = self.origins.forwarder().and_then(|parent| parent.redactor.as_ref());
+        if of_parent.is_some() {
+            head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        }
         upload.flight = Some(flight.clone());
         let (mut response, socket) = self.origins.send(link, head, upload).await?;
         let mut tunnel = None;
@@ -99,10 +122,8 @@ impl Connection {
             let masker = redactor.as_ref().map(Redactor::websocket);
             tunnel = Some(Tunnel { guest, server, socket, masker, flight: flight.clone() });
         }
-        // A proxy's error page may quote the request, and with it the operator's credentials.
-        if let Some(parent) = self.origins.forwarder().filter(|_| response.status().as_u16() >= 400)
-        {
-            redactor = parent.redactor.clone().or(redactor);
+        if let Some(of_parent) = of_parent.filter(|_| response.status().as_u16() >= 400) {
+            redactor = Some(of_parent.and(redactor));
         }
         if response.version() == Version::HTTP_2 {
             *response.version_mut() = Version::HTTP_11;

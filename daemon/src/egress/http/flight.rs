@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use blastwall_protocol::rest::Subject;
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::Connection;
+use super::look::Charge;
 use crate::egress::ledger::{Facts, Ledger, Underway};
 use crate::egress::permit::{Denial, Permit};
 use crate::egress::policy::{BodyNeed, Decision};
@@ -40,6 +42,8 @@ pub struct Flight {
     id: u64,
     ended: CancellationToken,
     _share: OwnedSemaphorePermit,
+    /// For what was unpacked from its body, which is kept as long as it is.
+    pub(super) unpacked: Mutex<Charge>,
 }
 
 impl Flight {
@@ -52,6 +56,7 @@ impl Flight {
             id,
             ended: CancellationToken::new(),
             _share: share,
+            unpacked: Mutex::default(),
         }))
     }
 
@@ -90,10 +95,8 @@ impl Flight {
             let (ticket, id, ended) = (self.ticket.clone(), self.id, self.ended.clone());
             connection.spawner.spawn(ended.run_until_cancelled_owned(async move {
                 sleep(period).await;
-                ticket.session.amend(|ledger| {
-                    ticket.edit(ledger, |open| {
-                        open.requests.entry(id).and_modify(|request| request.approved = false);
-                    });
+                ticket.lapse(|open| {
+                    open.requests.entry(id).and_modify(|request| request.approved = false);
                 });
             }));
         }

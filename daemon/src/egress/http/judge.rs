@@ -46,6 +46,7 @@ impl Connection {
             let why = "it has both Transfer-Encoding and Content-Length";
             return Err(Denial::because(BlockedReason::Malformed, why));
         }
+        session.check_suspension()?;
         if flight.pass_unjudged() {
             self.check_unjudged(head).map_err(|fault| self.denial(fault, summary))?;
             // No secret may go here, so any path gives the same answer.
@@ -74,7 +75,7 @@ impl Connection {
             return Err(Denial::because(BlockedReason::Malformed, why));
         }
         upload.drops_trailers = true;
-        facts.acts = look::acts(need, head, upload, &session.allowance).await?;
+        facts.acts = look::acts(need, head, upload, &session.allowance, &flight).await?;
         facts.read_as = need;
         summary.acts.clone_from(&facts.acts);
         let facts = Arc::new(facts);

@@ -12,7 +12,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::body::Upload;
-use super::flight::Allowance;
+use super::flight::{Allowance, Flight};
 use crate::egress::inspect::{git, graphql};
 use crate::egress::permit::Denial;
 use crate::egress::policy::BodyNeed;
@@ -24,12 +24,13 @@ pub async fn acts(
     head: &Parts,
     upload: &mut Upload,
     allowance: &Allowance,
+    flight: &Flight,
 ) -> Result<Vec<Act>, Denial> {
     let looking = async {
         match need {
             BodyNeed::None => Ok(Vec::new()),
             BodyNeed::Graphql => graphql_acts(head, upload, allowance).await,
-            BodyNeed::GitPush => push_acts(head, upload, allowance).await,
+            BodyNeed::GitPush => push_acts(head, upload, allowance, flight).await,
         }
     };
     let late =
@@ -70,12 +71,16 @@ async fn push_acts(
     head: &Parts,
     upload: &mut Upload,
     allowance: &Allowance,
+    flight: &Flight,
 ) -> Result<Vec<Act>, Denial> {
     let mut push = git::Push::new(&head.headers).map_err(malformed)?;
     let mut kept = Kept::default();
     while let Some(chunk) = next(upload).await? {
         kept.add(&chunk, &allowance.looked_bytes)?;
-        if let Some(acts) = push.feed(&chunk).map_err(malformed)? {
+        let before = push.unpacked_bytes();
+        let ended = push.feed(&chunk).map_err(malformed)?;
+        flight.unpacked.lock().add(push.unpacked_bytes() - before, &allowance.looked_bytes)?;
+        if let Some(acts) = ended {
             upload.put_back(Bytes::from_owner(kept));
             return Ok(acts);
         }
@@ -91,25 +96,36 @@ fn malformed(why: impl ToString) -> Denial {
     Denial::because(BlockedReason::Malformed, why)
 }
 
-/// The charge is given back when the last copy of the bytes has been sent or dropped.
+/// A part of the sandbox's allowance, which is given back when this is dropped.
 #[derive(Default)]
-struct Kept {
-    bytes: Vec<u8>,
-    charge: Option<OwnedSemaphorePermit>,
-}
+pub struct Charge(Option<OwnedSemaphorePermit>);
 
-impl Kept {
+impl Charge {
     /// Refuses instead of waiting: requests that each hold a part could wait for one another.
-    fn add(&mut self, chunk: &[u8], budget: &Arc<Semaphore>) -> Result<(), Denial> {
-        let length = u32::try_from(chunk.len()).unwrap_or(u32::MAX);
-        let more = budget.clone().try_acquire_many_owned(length).map_err(|_| {
+    fn add(&mut self, bytes: usize, budget: &Arc<Semaphore>) -> Result<(), Denial> {
+        let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
+        let more = budget.clone().try_acquire_many_owned(bytes).map_err(|_| {
             let why = "too many of this sandbox's request bodies are waiting to be judged";
             Denial::because(BlockedReason::LimitReached, why)
         })?;
-        match &mut self.charge {
+        match &mut self.0 {
             Some(charge) => charge.merge(more),
             none => *none = Some(more),
         }
+        Ok(())
+    }
+}
+
+/// Lasts until the last copy of the bytes has been sent or dropped.
+#[derive(Default)]
+struct Kept {
+    bytes: Vec<u8>,
+    charge: Charge,
+}
+
+impl Kept {
+    fn add(&mut self, chunk: &[u8], budget: &Arc<Semaphore>) -> Result<(), Denial> {
+        self.charge.add(chunk.len(), budget)?;
         self.bytes.extend_from_slice(chunk);
         Ok(())
     }

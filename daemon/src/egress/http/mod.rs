@@ -32,7 +32,6 @@ pub use flight::Allowance;
 pub use flight::{MAX_LOOKED_BYTES, MAX_REQUESTS};
 
 use super::relay::Peer;
-use super::route::Cleared;
 use super::ticket::Ticket;
 use origin::Origins;
 use tap::{Tap, Tapped};
@@ -75,23 +74,17 @@ pub async fn serve_plain(
     first: Vec<u8>,
     dialled: Option<Peer>,
     ticket: &Arc<Ticket>,
-    cleared: &Cleared,
 ) -> io::Result<()> {
-    serve(guest, guest.stream(first), Wire::Plain, dialled, ticket, cleared).await
+    serve(guest, guest.stream(first), Wire::Plain, dialled, ticket).await
 }
 
 /// The server is not dialled until a request has passed.
-pub async fn serve_tls(
-    guest: &Peer,
-    hello: Vec<u8>,
-    ticket: &Arc<Ticket>,
-    cleared: &Cleared,
-) -> io::Result<()> {
+pub async fn serve_tls(guest: &Peer, hello: Vec<u8>, ticket: &Arc<Ticket>) -> io::Result<()> {
     let tls = ticket.session.egress.tls.get().ok_or(io::ErrorKind::Unsupported)?;
     let stream = tls.accept(guest.stream(hello), ticket).await?;
     ticket.report(BlockedProtocol::Tls);
     let wire = if stream.is_h2() { Wire::H2 } else { Wire::Tls };
-    serve(guest, stream, wire, None, ticket, cleared).await
+    serve(guest, stream, wire, None, ticket).await
 }
 
 async fn serve(
@@ -100,10 +93,9 @@ async fn serve(
     wire: Wire,
     dialled: Option<Peer>,
     ticket: &Arc<Ticket>,
-    cleared: &Cleared,
 ) -> io::Result<()> {
     let (mut tasks, spawner) = Tasks::new();
-    let origins = Origins::new(ticket.clone(), cleared.clone(), wire, dialled, spawner.clone());
+    let origins = Origins::new(ticket.clone(), wire, dialled, spawner.clone());
     let connection = Arc::new(Connection {
         guest: guest.clone(),
         wire,

@@ -21,23 +21,22 @@ use tokio::time::timeout;
 use super::body::Upload;
 use super::link::{Link, Sender};
 use super::tasks::Spawner;
-use super::{MAX_HEAD_BYTES, STREAM_BUFFER_BYTES, Wire};
+use super::{MAX_HEAD_BYTES, MAX_STREAMS, STREAM_BUFFER_BYTES, Wire};
 use crate::egress::parent::{self, Parent};
 use crate::egress::relay::Peer;
-use crate::egress::route::Cleared;
 use crate::egress::ticket::Ticket;
 use crate::egress::tls::{self, H2, HTTP_11};
 
 const LINK_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_IDLE: usize = 6;
 const STREAM_WINDOW_BYTES: u32 = 1024 * 1024;
-const CONNECTION_WINDOW_BYTES: u32 = 16 * STREAM_WINDOW_BYTES;
+/// Room for every stream, so that an unread download stalls no other.
+const CONNECTION_WINDOW_BYTES: u32 = MAX_STREAMS * STREAM_WINDOW_BYTES;
 
 pub struct Origins {
     pool: Mutex<Pool>,
     /// Lets one stream dial at a time, until it is known whether they can share a connection.
     turn: Semaphore,
-    cleared: Cleared,
     wire: Wire,
     spawner: Spawner,
     ticket: Arc<Ticket>,
@@ -67,18 +66,17 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
 impl Origins {
     pub fn new(
         ticket: Arc<Ticket>,
-        cleared: Cleared,
         wire: Wire,
         unused: Option<Peer>,
         spawner: Spawner,
     ) -> Arc<Origins> {
         let pool = Mutex::new(Pool { unused, ..Pool::default() });
-        Arc::new(Origins { pool, turn: Semaphore::new(1), cleared, wire, spawner, ticket })
+        Arc::new(Origins { pool, turn: Semaphore::new(1), wire, spawner, ticket })
     }
 
     /// The upstream proxy, if it is given these requests to read. Many refuse a tunnel to port 80.
     pub fn forwarder(&self) -> Option<&Arc<Parent>> {
-        self.cleared.parent().filter(|_| self.wire == Wire::Plain && self.ticket.port == 80)
+        self.ticket.parent().filter(|_| self.wire == Wire::Plain && self.ticket.port == 80)
     }
 
     pub async fn link(&self, upgrade: bool) -> io::Result<Link> {
@@ -115,6 +113,7 @@ impl Origins {
 
     async fn open(&self, upgrade: bool) -> io::Result<Link> {
         if let Some(parent) = self.forwarder().filter(|_| !upgrade) {
+            self.ticket.clear().await?;
             let socket = Peer::new(parent.dial().await?)?;
             let sender = self.speak_h1(socket.stream(Vec::new())).await?;
             return Ok(Link {
@@ -128,7 +127,7 @@ impl Origins {
                 let unused = self.pool.lock().unused.take();
                 let socket = match unused {
                     Some(socket) => socket,
-                    None => Peer::new(self.cleared.dial().await?)?,
+                    None => Peer::new(self.ticket.dial().await?)?,
                 };
                 let sender = Sender::H1(self.speak_h1(socket.stream(Vec::new())).await?);
                 Ok(Link { sender, socket, reused: false })
@@ -145,7 +144,7 @@ impl Origins {
 
     async fn open_tls(&self, offer: &[&[u8]]) -> io::Result<Link> {
         let tls = self.ticket.session.egress.tls.get().ok_or(io::ErrorKind::Unsupported)?;
-        let socket = Peer::new(self.cleared.dial().await?)?;
+        let socket = Peer::new(self.ticket.dial().await?)?;
         let stream = tls.connect(socket.stream(Vec::new()), &self.ticket.host, offer).await?;
         if !stream.is_h2() {
             return Ok(Link {

@@ -10,6 +10,8 @@ use super::Wire;
 use super::body::Download;
 use crate::egress::permit::Denial;
 
+/// A guest can leave many answers unread.
+const MAX_CHARS: usize = 1500;
 const MAX_ACTS_SHOWN: usize = 10;
 
 pub type Reply = Response<Either<Download, Full<Bytes>>>;
@@ -39,7 +41,7 @@ pub fn denied(request: &HttpRequest, denial: &Denial, wire: Wire) -> Reply {
         _ => Some("it cannot be judged".to_owned()),
     };
     let HttpRequest { host, method, path, acts, .. } = request;
-    let mut text = format!("{method} {host}{path}");
+    let mut text = format!("{method:.32} {host}{path:.512}");
     if !acts.is_empty() {
         let shown: Vec<_> = acts.iter().take(MAX_ACTS_SHOWN).map(ToString::to_string).collect();
         let more = if acts.len() > shown.len() { ", …" } else { "" };
@@ -58,7 +60,8 @@ pub fn denied(request: &HttpRequest, denial: &Denial, wire: Wire) -> Reply {
 
 pub fn own(status: StatusCode, text: &str, wire: Wire) -> Reply {
     let text = text.replace(char::is_control, " ");
-    let mut reply = Response::new(Either::Right(Full::from(format!("blastwall: {text}\n"))));
+    let mut reply =
+        Response::new(Either::Right(Full::from(format!("blastwall: {text:.MAX_CHARS$}\n"))));
     *reply.status_mut() = status;
     let headers = reply.headers_mut();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));

@@ -30,6 +30,11 @@ impl Push {
         Ok(Push { inflater: request_inflater(headers)?, received: 0, list: List::default() })
     }
 
+    /// How much it has read, after decompression.
+    pub fn unpacked_bytes(&self) -> usize {
+        self.list.length
+    }
+
     /// `Some` once the list has ended, after which the rest of the body is not for this function.
     /// A body that ends before that cannot be judged.
     ///

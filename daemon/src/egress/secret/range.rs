@@ -90,6 +90,12 @@ pub fn narrow(wanted: Wanted, head: &mut Parts) -> Result<Window, Unreadable> {
     Ok(window)
 }
 
+/// Whether a partial answer counts something else than bytes, such as a list's items.
+pub fn has_other_unit(headers: &HeaderMap) -> bool {
+    let range = headers.get(CONTENT_RANGE).and_then(|range| range.to_str().ok());
+    range.is_some_and(|range| !range.to_ascii_lowercase().contains("bytes"))
+}
+
 fn content_range(headers: &HeaderMap) -> Option<(u64, u64, Option<u64>)> {
     let text = headers.get(CONTENT_RANGE)?.to_str().ok()?.to_ascii_lowercase();
     let (range, total) = text.strip_prefix("bytes ")?.split_once('/')?;

@@ -59,6 +59,13 @@ impl Redactor {
         Redactor { finders, wanted: range::widen(method, request), head_only: method == "HEAD" }
     }
 
+    /// One that also masks what `other` does.
+    pub fn and(&self, other: Option<Redactor>) -> Redactor {
+        let Some(mut other) = other else { return self.clone() };
+        other.finders.extend(self.finders.iter().cloned());
+        other
+    }
+
     /// The whole answer, as the guest may see it. Takes it with its hop-by-hop headers still there.
     pub fn response<B>(&self, response: Response<B>) -> Result<Response<Redacted<B>>, Unreadable>
     where
@@ -75,6 +82,10 @@ impl Redactor {
             Coding::Deflate if !partial => Some(Inflater::deflate()),
             _ => return Err(Unreadable::Compressed),
         };
+        // Asked for in a way that was not widened, as with Azure's own range header.
+        if partial && self.wanted.is_none() && !range::has_other_unit(&head.headers) {
+            return Err(Unreadable::Range);
+        }
         let window = self.wanted.filter(|_| partial).map(|wanted| range::narrow(wanted, &mut head));
         let window = window.transpose()?;
         if inflater.is_some() {

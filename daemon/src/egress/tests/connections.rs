@@ -214,7 +214,6 @@ fn openings_are_recognised() {
 async fn on_web_ports_only_a_checked_opening_causes_a_connection() {
     let rig = Rig::serving().await;
     let ticket = rig.session.admit(&Host::parse(NAME).unwrap(), rig.port).ok().unwrap();
-    let cleared = ticket.clear().await.unwrap();
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let pair = async || {
         let guest = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
@@ -229,7 +228,7 @@ async fn on_web_ports_only_a_checked_opening_causes_a_connection() {
         let (mut guest, accepted) = pair().await;
         guest.write_all(opening).await.unwrap();
         guest.shutdown().await.unwrap();
-        let _ = soon(carry_web(&accepted, &ticket, &cleared)).await;
+        let _ = soon(carry_web(&accepted, &ticket)).await;
         assert_eq!(rig.blocked()[0].2, reason);
         rig.assert_server_untouched().await;
     }
@@ -237,7 +236,7 @@ async fn on_web_ports_only_a_checked_opening_causes_a_connection() {
         let (mut guest, accepted) = pair().await;
         guest.write_all(opening).await.unwrap();
         tokio::select! {
-            ended = carry_web(&accepted, &ticket, &cleared) => panic!("{ended:?}"),
+            ended = carry_web(&accepted, &ticket) => panic!("{ended:?}"),
             () = async { expect(&mut rig.accept().await, opening).await } => {}
         }
     }

@@ -163,3 +163,31 @@ async fn a_request_is_cut_when_its_period_runs_out() {
     assert_cut(body).await;
     web.assert_blocked(NAME, Http, NotApproved);
 }
+
+#[tokio::test]
+async fn a_name_is_not_resolved_for_requests_that_are_held_or_denied() {
+    let mut web = Web::new(json!({"ask": [{"host": "HERE", "methods": ["DELETE"]}]})).await;
+    let mut client = web.client(H2).await;
+    assert_eq!(text(client.send(bare("GET /")).await).await.0, 403);
+    assert_eq!(text(client.send(bare("HEAD /")).await).await, (403, String::new()));
+    let (_, why) = text(client.send(bare(&format!("GET /{}", "a".repeat(8000)))).await).await;
+    assert!(why.len() < 1000 && why.ends_with("no rule allows it\n"), "{why}");
+    let _pending = client.send(bare("DELETE /")).await;
+    let question = web.overseer.question().await;
+    assert!(web.upstream.lock().is_empty());
+    question.approve();
+    web.call().await;
+    assert!(!web.upstream.lock().is_empty());
+}
+
+#[tokio::test]
+async fn a_suspended_sandbox_gets_nothing_new_through() {
+    let mut web = Web::new(deletes_are_asked()).await;
+    let mut client = web.client(H2).await;
+    web.session.suspend(true);
+    let (status, why) = text(client.send(bare("GET /")).await).await;
+    assert!(status == 403 && why.contains("a violation"), "{why}");
+    web.assert_never_dialled();
+    web.session.suspend(false);
+    web.pass(&mut client, bare("GET /")).await;
+}
