@@ -5,11 +5,16 @@ use std::sync::Arc;
 
 use blastwall_protocol::rest::{self, Action, EventKind, Explanation, Outcome, Subject};
 
+use tokio::sync::Semaphore;
+
 use crate::commands::{Rules, Submitted};
 use crate::egress::Ruling;
 use crate::id::Id;
 use crate::sandbox::handle::Sandbox;
 use crate::sandbox::{Error, Result, approval};
+
+/// A hostile line can keep a thread busy for a second or two.
+static JUDGES: Semaphore = Semaphore::const_new(4);
 
 /// A command that may run. Only `Sandbox::clear` makes one.
 pub struct Cleared {
@@ -81,7 +86,9 @@ pub(super) async fn judge(
         return Ok(rules.judge(Submitted::Argv(&[]), env));
     }
     let (command, argv, env) = (command.clone(), argv.clone().unwrap_or_default(), env.clone());
+    let turn = JUDGES.acquire().await.map_err(anyhow::Error::from)?;
     let judged = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
         rules.judge(command.as_deref().map_or(Submitted::Argv(&argv), Submitted::Line), &env)
     });
     Ok(judged.await.map_err(anyhow::Error::from)?)

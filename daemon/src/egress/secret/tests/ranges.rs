@@ -73,3 +73,12 @@ fn a_whole_answer_passes_and_one_for_another_range_is_refused() {
         assert_eq!(redactor.response(response).err(), Some(Unreadable::Range), "{range}");
     }
 }
+
+#[test]
+fn a_piece_that_was_asked_for_in_another_way_is_refused() {
+    let redactor = redactor("GET", &mut headers(&[("x-ms-range", "bytes=0-3")]));
+    let partial =
+        |range| redactor.response(answer(206, &[("content-range", range)], chunks(b"x", 1)));
+    assert_eq!(partial("bytes 0-3/40").err(), Some(Unreadable::Range));
+    assert!(partial("items 0-9/40").is_ok());
+}
