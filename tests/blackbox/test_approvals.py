@@ -136,6 +136,18 @@ def test_a_held_command_starts_only_once_it_is_approved(governed, meanwhile):
     ]
 
 
+def test_a_held_command_shows_its_reach_and_is_judged_again_by_a_new_policy(governed, meanwhile):
+    governed.set_policy(commands={"ask": ["touch *"]})
+    body = {"command": "touch overtaken", "open_stdin": True, "filesystem": {"writable": ["."]}}
+    answer = meanwhile(governed.api.post, f"{governed.path}/processes", body)
+    held = Approval(governed)
+    assert holds(held.subject, interactive=True, filesystem=body["filesystem"])
+    governed.set_policy(commands={"deny": ["touch *"]})
+    answer.result().problem(403, "command_denied")
+    until(lambda: held.state() == "withdrawn", "the approval to be withdrawn")
+    governed.get("overtaken").problem(404)
+
+
 def test_a_key_that_uses_a_sandbox_can_propose_a_policy_but_not_approve_it(api, governed, outside):
     before = governed.set_policy()["policy"]
     (agent, _), (reviewer, reviewer_id) = new_key(api), new_key(api, scopes=["read", "approve"])

@@ -1,5 +1,7 @@
 """Real programs work through terminated TLS, and are told nothing about certificates."""
 
+import base64
+
 import pytest
 
 from harness import content, programs, tier
@@ -48,6 +50,16 @@ def test_npm_installs(downloader, outside):
     downloader.run(f"mkdir site && cd site && npm install {flags} greeting")
     assert downloader.download("site/node_modules/greeting/index.js") == b"// from the registry\n"
     assert_downloaded_through_the_proxy(downloader, outside, "/npm/greeting-1.0.0.tgz")
+
+
+def test_debians_java_packages_find_what_they_need(governed):
+    """Java itself is too slow to install under emulation."""
+    # `ca-certificates-java` fills Java's trust store from these links alone.
+    links = "find /etc/ssl/certs -name '*.pem' -lname '/usr/local/share/ca-certificates/*'"
+    pieces = governed.run(f"{links} -exec cat {{}} +").split("-----BEGIN CERTIFICATE-----")[1:]
+    assert any(b"Blastwall CA" in base64.b64decode(x.partition("-----")[0]) for x in pieces)
+    # The runtime's installation fails if it cannot link its manual pages.
+    governed.run("test -d /usr/share/man/man1")
 
 
 def test_git_clones_and_pushes_with_a_secret_to_the_allowed_branches(governed, outside, secret):

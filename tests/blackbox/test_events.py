@@ -139,7 +139,8 @@ def test_events_and_receipts_go_on_after_a_restart(own_daemon):
 
 def test_a_violation_is_recorded_or_pauses_or_ends_the_sandbox(create, outside, secret):
     policy = {"egress": {"allow": [API]}, "secrets": {"TOKEN": secret.store(paths=["/v1"]).name}}
-    misplace = {"command": f"curl {bearer()} {URL}/v2"}
+    # The second request is allowed, but comes after the violation.
+    misplace = {"command": f"curl {bearer()} {URL}/v2 {URL}/v1"}
     sandbox = create(policy=policy | {"violations": {"misplaced_secret": "pause"}})
 
     def violations():

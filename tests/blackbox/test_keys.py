@@ -68,10 +68,11 @@ def test_a_key_attaches_only_the_secrets_that_it_was_granted(api, governed, secr
     api.request("PUT", stored, policy).expect(200)
     before = api.ids()
     for body in ({"policy": policy}, {"policy_name": "with-a-secret"}):
-        plain.post("/v1/sandboxes", body).problem(403, naming=secret.name)
-    plain.request("PUT", f"{governed.path}/policy", policy).problem(403, naming=secret.name)
+        plain.post("/v1/sandboxes", body).problem(403, naming="TOKEN")
+    plain.request("PUT", f"{governed.path}/policy", policy).problem(403, naming="TOKEN")
     assert api.ids() == before
     api.request("DELETE", stored).expect(204)
 
     granted.request("PUT", f"{governed.path}/policy", policy).expect(200)
     assert governed.run("echo $TOKEN").startswith("bwsecret_")
+    plain.post(f"{governed.path}/fork", {"count": 1}).problem(403, naming="TOKEN")

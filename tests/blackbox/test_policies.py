@@ -127,7 +127,8 @@ def test_a_change_of_policy_holds_from_the_first_packet_after_a_resume_or_a_fork
     with child:
         for each in (sandbox, child):
             assert curl(each, f"{URL}/", f"https://{ELSEWHERE}/").statuses() == [0, 200]
-    assert (outside.server_names, outside.resolver.names()) == ([ELSEWHERE] * 2, {ELSEWHERE})
+    assert [request.host for request in outside.requests] == outside.server_names == [ELSEWHERE] * 2
+    assert outside.resolver.names() == {ELSEWHERE}
 
 
 def test_observing_lets_through_only_what_lacks_a_rule_and_suggests_it(create, outside):

@@ -176,15 +176,17 @@ def test_rotation_and_revocation_hold_on_a_connection_that_is_open(
         outside.wait_for_request()
         change()
         outside.proceed.set()
-        return replies.result().statuses(), outside.header("Authorization")
+        return replies.result().reasons(), outside.header("Authorization")
 
     assert between_two_requests(lambda: secret.update(value=rotated).expect(200)) == (
-        [200, 200],
+        set(),
         [f"Bearer {secret.value}", f"Bearer {rotated}"],
     )
     assert secret.api.get(secret.path).json()["revision"] == secret.created["revision"] + 1
-    statuses, sent = between_two_requests(lambda: secret.delete().expect(204))
-    assert (statuses[1], sent) == (403, [f"Bearer {rotated}"])
+    violations = governed.events("violation")
+    reasons, sent = between_two_requests(lambda: secret.delete().expect(204))
+    assert (reasons, sent) == ({"revoked_secret"}, [f"Bearer {rotated}"])
+    assert governed.events("violation") == violations
 
 
 def test_a_placeholder_works_in_forks_and_after_a_pause_and_in_no_stranger(
@@ -242,8 +244,9 @@ def test_a_bad_secret_is_refused_without_repeating_its_value(api, secret):
         assert secret.value.encode() not in answer.body
     api.get(secret.path).problem(404, "secret_not_found")
     policy = {"secrets": {"TOKEN": secret.name}}
-    problem = api.post("/v1/sandboxes", {"policy": policy}).problem(422, "invalid_policy")
-    assert problem["field"] == "secrets.TOKEN"
+    for path, more in (("/v1/sandboxes", {}), ("/v1/policies", {"name": "never-stored"})):
+        problem = api.post(path, {"policy": policy} | more).problem(422, "invalid_policy")
+        assert problem["field"] == "secrets.TOKEN"
     secret.store()
     api.post("/v1/secrets", good).problem(409, "secret_exists")
 
