@@ -182,6 +182,8 @@ bootstrap() {
     # Copyright files stay: the licences ask for that.
     find "$root"/usr/share/{doc,man,info,locale} -type f ! -name copyright -delete
     find "$root"/usr/share/{doc,man,info,locale} -mindepth 1 \( -type l -lname '*.gz' -o -type d -empty \) -delete
+    # Packages such as Java's link their pages there, and fail to install without them.
+    install -d "$root"/usr/share/man/man{1..8}
     touch "$root/etc/resolv.conf"
     echo localhost >"$root/etc/hostname"
     printf '127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n' >"$root/etc/hosts"

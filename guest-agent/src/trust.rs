@@ -45,6 +45,8 @@ const ANCHORS: [&str; 4] = [
     "etc/ca-certificates/trust-source/anchors",
 ];
 
+const LINKS: &str = "etc/ssl/certs";
+
 const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
 const END: &str = "-----END CERTIFICATE-----";
 
@@ -58,7 +60,11 @@ pub fn install(root: &Path, pem: &str) -> io::Result<()> {
         extend(root, bundle, pem)?;
     }
     write(&root.join(OWN_BUNDLE), pem.as_bytes())?;
-    match symlink(&bundles[0], root.join(BUNDLE.trim_start_matches('/'))) {
+    link_once(&bundles[0], &root.join(BUNDLE.trim_start_matches('/')))
+}
+
+fn link_once(target: &Path, link: &Path) -> io::Result<()> {
+    match symlink(target, link) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
         linked => linked,
     }
@@ -86,6 +92,10 @@ fn anchor(root: &Path, certificate: &str) -> io::Result<()> {
     let mut hasher = DefaultHasher::new();
     certificate.hash(&mut hasher);
     let name = format!("blastwall-{:016x}.crt", hasher.finish());
+    // As `update-ca-certificates` would. Debian fills Java's store from these links.
+    let link = root.join(LINKS).join(&name).with_extension("pem");
+    make_directory(root.join(LINKS))?;
+    link_once(&Path::new("/").join(ANCHORS[0]).join(&name), &link)?;
     ANCHORS
         .iter()
         .filter(|&&directory| directory == ANCHORS[0] || root.join(directory).is_dir())

@@ -15,7 +15,7 @@ use super::driver::{Driver, Open};
 use super::handshake::{Dialer, random_token};
 use super::link::violation;
 use super::session::MAX_CHANNELS;
-use super::{Channel, FIRST_VERSION_WITH_RULES, Frame, Medium, Reply, Request, VERSION};
+use super::{Channel, Frame, Medium, Reply, Request, VERSION};
 
 const LONGEST_CONNECT_PAUSE: Duration = Duration::from_millis(20);
 
@@ -90,13 +90,8 @@ impl Client {
     }
 
     /// Sends `request` on a new channel, waiting while a redial is under way. With 1024 channels
-    /// open it fails with `QuotaExceeded`, and the session lives on. Rules that the agent would
-    /// ignore are `Unsupported`.
+    /// open it fails with `QuotaExceeded`, and the session lives on.
     pub async fn open(&self, request: &Request) -> io::Result<Channel> {
-        if self.0.version < FIRST_VERSION_WITH_RULES && request.has_rules() {
-            let text = "this sandbox's agent is too old to enforce filesystem rules";
-            return Err(io::Error::new(io::ErrorKind::Unsupported, text));
-        }
         let request = encode_message(request)?;
         let slot = self.0.slots.clone().try_acquire_owned().map_err(|_| {
             let text = format!("{MAX_CHANNELS} requests to this guest are already open");

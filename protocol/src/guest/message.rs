@@ -59,16 +59,6 @@ pub enum Request {
     Dial { port: u16 },
 }
 
-impl Request {
-    pub(super) fn has_rules(&self) -> bool {
-        match self {
-            Self::Spawn(spawn) => spawn.rules.iter().any(PathRules::limits),
-            Self::File { rules, .. } => rules.iter().any(PathRules::limits),
-            _ => false,
-        }
-    }
-}
-
 pub const MAX_STDIN_WRITE: usize = 256 * 1024;
 
 /// What makes a clone differ from its siblings.

@@ -25,10 +25,7 @@ pub use server::serve;
 
 /// The protocol's version. A paused sandbox keeps its agent across upgrades, so a daemon speaks
 /// every version that was ever released. Optional fields and new requests need no new version.
-pub const VERSION: u32 = 2;
-
-/// An older agent would ignore [`PathRules`].
-const FIRST_VERSION_WITH_RULES: u32 = 2;
+pub const VERSION: u32 = 1;
 
 /// The vsock port on which the agent listens under Firecracker.
 pub const VSOCK_PORT: u32 = 52;

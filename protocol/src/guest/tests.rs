@@ -207,23 +207,6 @@ fn a_guest_that_lies_or_floods_is_cut_off() {
 }
 
 #[test]
-fn an_agent_that_would_ignore_rules_is_sent_none() {
-    let request = |writable| Request::File {
-        user: "root".into(),
-        cwd: None,
-        path: GuestPath::new("/a"),
-        op: FileOp::Stat,
-        rules: vec![PathRules { writable, ..PathRules::default() }],
-    };
-    run(async {
-        let client = impostor(1, vec![]).await.unwrap();
-        let refused = client.open(&request(Some(vec![]))).await.err().map(|error| error.kind());
-        assert_eq!(refused, Some(ErrorKind::Unsupported));
-        assert!(client.open(&request(None)).await.is_ok());
-    });
-}
-
-#[test]
 fn a_newer_agent_is_refused() {
     run(async {
         assert_eq!(impostor(VERSION + 1, vec![]).await.unwrap_err().kind(), ErrorKind::Unsupported);

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use blastwall_protocol::rest::{EgressDefault, EgressMode, EgressPolicy, EgressRule};
 
 use super::index::{Index, Purpose, Sets, Tally};
-pub use super::judge::Judge;
 use super::reading::Width;
 use super::request_rule::RequestRule;
 use super::requests::Requests;

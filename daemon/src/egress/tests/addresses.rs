@@ -7,8 +7,8 @@ use super::rig::strings;
 use crate::egress::address::Class::{Forbidden, Private, Public, Sensitive};
 use crate::egress::address::classify;
 use crate::egress::name::Host;
+use crate::egress::policy::Judge;
 use crate::egress::policy::index::Sets;
-use crate::egress::policy::layer::Judge;
 use crate::egress::private::PrivateAccess;
 use crate::egress::{Layer, Layers, Settings};
 

@@ -66,8 +66,11 @@ fn a_placeholder_that_was_not_granted_or_was_revoked_is_misplaced() {
 
     let (host, path) = (Host::parse(HOST).unwrap(), Path::normalise("/").unwrap());
     let mut request = headers(&[("x-key", TOKEN)]);
-    let revoked = Keyring::default().apply(&host, 443, "GET", &path, true, &mut request);
-    assert!(revoked.err().unwrap().why.contains("revoked"));
+    let mut is_revoked = |keyring: Keyring| {
+        keyring.apply(&host, 443, "GET", &path, true, &mut request).err().unwrap().revoked
+    };
+    assert!(is_revoked(Keyring::default().with_revoked(vec![TOKEN.into()])));
+    assert!(!is_revoked(Keyring::default()));
 }
 
 #[test]
