@@ -30,6 +30,9 @@ pub fn of_variable(name: &str, environment: &Environment) -> Result<SecretValue>
         return Err(if !is_variable(name) || environment.values().any(|value| value == name) {
             hinted("that is not a variable's name", "give the name, without a `$`")
         } else {
+            // Many tokens have the form of a name, but few that of a usual one.
+            let usual = name.len() < 32 && !name.contains(|c: char| c.is_ascii_lowercase());
+            let name = if usual { name } else { "that variable" };
             hinted(format!("{name} is not set here"), "export it first; sudo drops variables")
         });
     };

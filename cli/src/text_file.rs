@@ -10,7 +10,11 @@ const MAX_BYTES: u64 = 1 << 20;
 
 /// The file's text, without a byte order mark, and with `\n` between its lines.
 pub fn read(path: &Path) -> Result<String> {
-    Ok(decode(read_bytes(std::fs::File::open(path)?)?)?.replace("\r\n", "\n").replace('\r', "\n"))
+    read_from(std::fs::File::open(path)?)
+}
+
+pub fn read_from(source: impl Read) -> Result<String> {
+    Ok(decode(read_bytes(source)?)?.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 pub fn read_bytes(source: impl Read) -> Result<Vec<u8>> {

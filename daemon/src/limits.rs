@@ -30,7 +30,7 @@ pub const SECRETS: usize = 1000;
 pub const STORED_POLICIES: usize = 1000;
 pub const SECRETS_PER_POLICY: usize = 64;
 /// In each of `writable` and `hidden`.
-pub const RULE_PATHS: usize = 64;
+pub const RULE_PATHS: usize = 256;
 /// For each sandbox and each type of subject.
 pub const PENDING_APPROVALS: usize = 64;
 /// For each sandbox and each type of subject.

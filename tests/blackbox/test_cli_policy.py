@@ -330,8 +330,9 @@ def test_filesystem_flags_hold_for_an_upload_and_for_one_command(cli, governed, 
     saved(scratch / "source", "private\n", ".env")
     script = "cat file .env; touch file || echo kept; touch out/x /tmp/x && echo wrote"
     flags = ["--policy", "read-only", "--writable", "out", "--hidden", ".env"]
-    ran = cli("run", "--dir", "source", *flags, "-c", script)
-    assert ran.text().split() == ["uploaded", "kept", "wrote"]
+    for user in "user", "root":
+        ran = cli("run", "--dir", "source", "--user", user, *flags, "-c", script)
+        assert ran.text().split() == ["uploaded", "kept", "wrote"]
 
     governed.set_policy()
     governed.run("mkdir -p open private && echo inside > private/key")

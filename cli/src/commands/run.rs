@@ -119,7 +119,6 @@ async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemo
     };
 
     mention_boot(&sandbox);
-    exec.filesystem = filesystem.clone().map(in_project);
     let work = async {
         if daemon.is_none() {
             check_foreign_daemon(&args.private, &client, sandbox.isolation)?;
@@ -132,6 +131,11 @@ async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemo
                     uploaded.with_context(|| format!("cannot upload {}", dir.display()))?
                 }
                 Err(signal) => return Ok(Outcome::Ended(exit_code(signal))),
+            }
+            if let Some(rules) = filesystem.clone() {
+                // In full, since a rule starts in the template user's home and `--user` has its own.
+                let project = files.entry(Path::new(PROJECT)).await?.path;
+                exec.filesystem = Some(in_project(rules, &project));
             }
         }
         lease.started.set(Some(Instant::now()));
@@ -154,10 +158,11 @@ async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemo
 
 /// With `--dir`, relative paths start where the command does. A hidden one also stays hidden where
 /// it would be without `--dir`, since the policy may have meant that place.
-fn in_project(FilesystemPolicy { writable, mut hidden }: FilesystemPolicy) -> FilesystemPolicy {
+fn in_project(rules: FilesystemPolicy, project: &str) -> FilesystemPolicy {
+    let FilesystemPolicy { writable, mut hidden } = rules;
     let moved = |path: &String| {
         let path = path.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
-        (!path.starts_with(['/', '~'])).then(|| format!("{PROJECT}/{path}"))
+        (!path.starts_with(['/', '~'])).then(|| format!("{project}/{path}"))
     };
     hidden.extend(hidden.iter().filter_map(moved).collect::<Vec<_>>());
     let writable =

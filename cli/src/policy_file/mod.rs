@@ -53,8 +53,12 @@ pub fn is_bare(path: &Path) -> bool {
 impl PolicyFile {
     /// `-` is standard input.
     pub fn read(path: &Path) -> Result<Self> {
-        let actual = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
-        let parsed = text_file::read(actual).and_then(|text| parse(&text));
+        let text = if path == Path::new("-") {
+            text_file::read_from(std::io::stdin())
+        } else {
+            text_file::read(path)
+        };
+        let parsed = text.and_then(|text| parse(&text));
         let (policy, lines) = parsed.with_context(|| unusable(path))?;
         Ok(Self { policy, path: path.to_owned(), lines })
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::Doubt;
 use super::budget::Budget;
 use super::pattern::Glob;
-use super::spelling::{is_cluster, join_values, letters, options_among, valued_options};
+use super::spelling::{is_cluster, is_option, join_values, letters, options_among, valued_options};
 use super::table::Table;
 use super::word::Word;
 
@@ -124,7 +124,17 @@ impl Wide {
     pub fn insert(&mut self, text: &str, globs: &[Glob]) {
         let Some((program, arguments)) = globs.split_first() else { return };
         let program = program.base_name();
-        let arguments = join_values(valued_options(program.head()), arguments);
+        let valued = valued_options(program.head());
+        // In `-X DELETE`, the word may be the option's value as well as an operand.
+        for arguments in [
+            join_values(|option| valued.contains(&option), arguments),
+            join_values(is_option, arguments),
+        ] {
+            self.insert_reading(program.clone(), &arguments, text, globs);
+        }
+    }
+
+    fn insert_reading(&mut self, program: Glob, arguments: &[Glob], text: &str, globs: &[Glob]) {
         let (options, operands): (Vec<_>, Vec<_>) = arguments.iter().partition(|glob| {
             glob.head().starts_with('-') && !matches!(glob.as_literal(), Some("-" | "--"))
         });

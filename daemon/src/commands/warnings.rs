@@ -105,7 +105,8 @@ fn mistaken(action: Action, globs: &[Glob], is_closed: bool) -> Option<&'static 
 fn writable_path(policy: &Policy, path_variable: &str, home: &str) -> Option<PolicyWarning> {
     let resolve = |path: &str| {
         let mut resolved = PathBuf::new();
-        for part in Path::new(home).join(path.trim()).components() {
+        let path = Path::new(path.trim());
+        for part in Path::new(home).join(path.strip_prefix("~").unwrap_or(path)).components() {
             match part {
                 Component::ParentDir => drop(resolved.pop()),
                 _ => resolved.push(part),

@@ -45,6 +45,8 @@ impl Plan {
             let _ = anchors.home(&set.base_user);
             if let Some(paths) = &set.writable {
                 let allowed = resolve_writable(anchors, set, paths)?;
+                // One may be another request's placeholder, whose removal would undo its mount.
+                allowed.iter().try_for_each(|path| lease.resolve(path).map(drop))?;
                 plan.writable = intersection(&plan.writable, &allowed);
             }
             for path in &set.hidden {

@@ -452,3 +452,17 @@ fn the_answer_names_the_strictest_part_and_its_rule() {
     }
     assert!(judge(&deny, &format!("halt {}", "é".repeat(9000))).why.len() < 400);
 }
+
+#[test]
+fn an_option_s_value_is_found_in_any_place_and_spelling() {
+    let rules = rules(Allow, &[], &[], &["curl -X DELETE *", "kubectl -n prod delete *"]);
+    let denied = r"
+        curl -X DELETE https://example.com/7
+        curl https://example.com/7 -X DELETE
+        curl -XDELETE https://example.com/7
+        curl https://example.com/7 -sSX DELETE
+        kubectl -nprod delete pod x
+    ";
+    expect(&rules, Deny, denied);
+    expect(&rules, Allow, "curl https://example.com/DELETE -X GET\nkubectl -ntest delete pod x");
+}

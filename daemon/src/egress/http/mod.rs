@@ -6,7 +6,7 @@
 mod body;
 mod exchange;
 mod flight;
-mod head;
+pub(super) mod head;
 mod judge;
 mod link;
 mod look;

@@ -21,6 +21,9 @@ pub fn check(rules: &FilesystemPolicy) -> Result<(), PolicyError> {
 
 /// What a shell would expand is refused: taken as written, it would hide nothing, in silence.
 fn mistake(position: usize, path: &str) -> Option<String> {
+    let has_variable = path.split('/').any(|name| name.starts_with('$')) || path.contains("${");
+    let has_braces =
+        path.split_once('{').is_some_and(|(_, rest)| rest.contains(',') && rest.contains('}'));
     Some(if position >= limits::RULE_PATHS {
         format!("a list holds at most {} paths", limits::RULE_PATHS)
     } else if path.is_empty() {
@@ -29,10 +32,10 @@ fn mistake(position: usize, path: &str) -> Option<String> {
         format!("a path has at most {} bytes", limits::PATH_BYTES)
     } else if path.contains('\0') {
         "the path holds a NUL byte".into()
-    } else if path.starts_with(['~', '$']) && path.split('/').next() != Some("~") {
+    } else if has_variable || (path.starts_with('~') && path.split('/').next() != Some("~")) {
         "only `~` by itself is expanded; write `~/.ssh`, or the path in full".into()
-    } else if path.contains('*') {
-        "a path takes no `*`; a directory covers all that is in it".into()
+    } else if path.contains(['*', '?']) || has_braces {
+        "a path takes no `*`, `?` or `{a,b}`; a directory covers all that is in it".into()
     } else {
         return None;
     })
@@ -65,6 +68,8 @@ mod tests {
             ("~root/.ssh", "expanded"),
             ("$HOME/x", "expanded"),
             ("*.pem", "`*`"),
+            ("/home/$USER", "expanded"),
+            (".env.{a,b}", "`{a,b}`"),
         ] {
             let rules =
                 FilesystemPolicy { writable: None, hidden: vec!["~/ok".into(), path.into()] };

@@ -2,6 +2,7 @@
 
 mod archive;
 mod bodies;
+mod head;
 mod link;
 mod secrets;
 mod words;
@@ -44,6 +45,7 @@ targets! {
     name => words::NAME,
     opening => words::OPENING,
     path => words::PATH,
+    request_head => head::HEAD,
     secret_answer => secrets::ANSWER,
     secret_request => secrets::REQUEST,
     unpack => archive::UNPACK,
