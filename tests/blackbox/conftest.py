@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.terminal import on_a_terminal
+
 pytest.register_assert_rewrite("harness")
 
 from harness import namespaces, tier  # noqa: E402
@@ -210,3 +212,14 @@ def cli(scratch, api):
 @pytest.fixture
 def unconfigured_cli(scratch):
     return Cli(scratch)
+
+
+@pytest.fixture
+def terminal(scratch):
+    """Starts a client of an API on a new terminal of 30 rows and 100 columns."""
+
+    def start(api, *arguments, piped=None):
+        return stack.enter_context(on_a_terminal(scratch, api, arguments, piped))
+
+    with contextlib.ExitStack() as stack:
+        yield start

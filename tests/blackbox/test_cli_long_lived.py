@@ -1,19 +1,13 @@
 """The client commands for sandboxes that last: terminals, processes, files, ports, snapshots."""
 
 import contextlib
-import fcntl
 import http.client
 import json
 import os
-import pty
 import random
 import re
-import select
 import signal
 import socket
-import struct
-import subprocess
-import termios
 from datetime import datetime
 from urllib.parse import urlsplit
 
@@ -21,8 +15,8 @@ import pytest
 
 from harness import tier
 from harness.api import gate
-from harness.cli import Cli
-from harness.wait import eventually, until
+from harness.cli import Cli, line
+from harness.wait import until
 
 DETACH = "\x1d"
 PROMPT = "$ "
@@ -35,78 +29,6 @@ while True:
     with server.accept()[0] as peer, peer.makefile("rb") as received:
         peer.sendall(received.read()[::-1])
 """
-
-
-class Terminal:
-    """The user's side of a pseudo-terminal with a client on it."""
-
-    def __init__(self, master, child, modes):
-        self.child = child
-        self._master = master
-        self._modes = modes
-        self._unread = b""
-
-    def type(self, keys):
-        os.write(self._master, keys.encode())
-
-    def resize(self, rows, cols):
-        fcntl.ioctl(self._master, termios.TIOCSWINSZ, struct.pack("4H", rows, cols, 0, 0))
-
-    def expect(self, text):
-        """Reads up to the end of `text`, and returns what came before it."""
-
-        def check():
-            self._read()
-            assert text.encode() in self._unread, self._unread[-2000:]
-
-        eventually(check)
-        before, _, self._unread = self._unread.partition(text.encode())
-        return before.decode(errors="replace")
-
-    def way_back(self):
-        self.expect("come back with `blastwall ")
-        return self.expect("`").split()
-
-    def finish(self):
-        """The client's exit code, once the terminal is as the client found it."""
-        until(lambda: self._read() or self.child.poll() is not None, "the client to exit")
-        assert termios.tcgetattr(self._master) == self._modes
-        return self.child.returncode
-
-    def _read(self):
-        while select.select([self._master], [], [], 0)[0]:
-            self._unread += os.read(self._master, 65536)
-
-
-@pytest.fixture
-def terminal(scratch):
-    """Starts a client of an API on a new terminal of 30 rows and 100 columns."""
-
-    def start(api, *arguments):
-        master, slave = pty.openpty()
-        stack.callback(os.close, master)
-        stack.callback(os.close, slave)
-        fcntl.ioctl(master, termios.TIOCSWINSZ, struct.pack("4H", 30, 100, 0, 0))
-        modes = termios.tcgetattr(master)
-        variables = {"BLASTWALL_URL": api.url, "BLASTWALL_API_KEY": api.key, "TERM": "xterm"}
-        child = subprocess.Popen(
-            ["setsid", "--ctty", tier.BIN, *arguments],
-            env=tier.environment(scratch, **variables),
-            stdin=slave,
-            stdout=slave,
-            stderr=slave,
-        )
-        stack.enter_context(child)
-        stack.callback(child.kill)
-        return Terminal(master, child, modes)
-
-    with contextlib.ExitStack() as stack:
-        yield start
-
-
-def line(result):
-    (only,) = result.text().splitlines()
-    return only
 
 
 def seconds_left(record):

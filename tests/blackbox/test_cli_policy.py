@@ -1,19 +1,12 @@
 """The client commands for policies: secrets, approvals, learning, events, receipts and keys."""
 
-import contextlib
 import json
-import os
-import pty
 import signal
-import subprocess
-import termios
-
-import pytest
 
 from harness import tier
+from harness.cli import line
 from harness.policy import API, ELSEWHERE, URL, Approval, approvals, bearer, curl, new_value
 from harness.wait import until
-from test_cli_long_lived import Terminal, line
 
 QUESTION = "Allow it? [y/p/a/n] "
 RULES = f"""\
@@ -30,31 +23,6 @@ deny = ["{ELSEWHERE}"]
 default = "Deny"
 allow = ["git status *"]
 """
-
-
-@pytest.fixture
-def on_terminal(api, scratch):
-    """Starts a client whose controlling terminal is the test's. `piped` is its standard input."""
-
-    def start(*arguments, piped=None):
-        master, slave = pty.openpty()
-        stack.callback(os.close, master)
-        stack.callback(os.close, slave)
-        modes = termios.tcgetattr(master)
-        feed = [] if piped is None else ["sh", "-c", 'printf %s "$0" | "$@"', piped]
-        child = subprocess.Popen(
-            ["setsid", "--ctty", *feed, tier.BIN, *map(str, arguments)],
-            env=tier.environment(scratch, BLASTWALL_URL=api.url, BLASTWALL_API_KEY=api.key),
-            stdin=slave,
-            stdout=slave,
-            stderr=slave,
-        )
-        stack.enter_context(child)
-        stack.callback(child.kill)
-        return Terminal(master, child, modes)
-
-    with contextlib.ExitStack() as stack:
-        yield start
 
 
 def saved(directory, text, name="policy.toml"):
@@ -129,55 +97,55 @@ def test_a_stored_secret_is_attached_rotated_and_revoked(api, cli, outside, secr
     cli("secret", "rm", secret.name).expect(1).refusal(secret.name)
 
 
-def test_a_typed_secret_is_not_shown(api, on_terminal, secret):
+def test_a_typed_secret_is_not_shown(api, terminal, secret):
     secret.store()
-    terminal = on_terminal("secret", "set", secret.name, "--host", ELSEWHERE, "--method", "GET")
-    terminal.expect("Value (not shown): ")
-    terminal.type("typed-by-hand\r")
-    assert "typed-by-hand" not in terminal.expect(secret.name)
-    assert terminal.finish() == 0
+    screen = terminal(api, "secret", "set", secret.name, "--host", ELSEWHERE, "--method", "GET")
+    screen.expect("Value (not shown): ")
+    screen.type("typed-by-hand\r")
+    assert "typed-by-hand" not in screen.expect(secret.name)
+    assert screen.finish() == 0
     stored = api.get(secret.path).json()
     assert (stored["hosts"], stored["methods"], stored["revision"]) == ([ELSEWHERE], ["GET"], 2)
 
 
-def test_the_prompt_leaves_piped_input_alone_and_ignores_earlier_keys(on_terminal, outside):
+def test_the_prompt_leaves_piped_input_alone_and_ignores_earlier_keys(api, terminal, outside):
     script = f"curl -s http://{ELSEWHERE}/a; curl -s http://{API}/b; curl -s http://{API}/c; cat"
-    terminal = on_terminal("run", "--ask", "-c", script, piped="from the pipe")
-    terminal.type("y\ra\r")
-    assert f"{ELSEWHERE}:80" in terminal.expect(QUESTION)
-    terminal.type("yarn\r")
-    terminal.expect(QUESTION)
-    terminal.type("n\r")
-    assert f"{API}:80" in terminal.expect(QUESTION)
-    terminal.type("a\r")
-    assert QUESTION not in terminal.expect("from the pipe")
-    terminal.expect("not approved")
-    assert terminal.finish() == 0
+    screen = terminal(api, "run", "--ask", "-c", script, piped="from the pipe")
+    screen.type("y\ra\r")
+    assert f"{ELSEWHERE}:80" in screen.expect(QUESTION)
+    screen.type("yarn\r")
+    screen.expect(QUESTION)
+    screen.type("n\r")
+    assert f"{API}:80" in screen.expect(QUESTION)
+    screen.type("a\r")
+    assert QUESTION not in screen.expect("from the pipe")
+    screen.expect("not approved")
+    assert screen.finish() == 0
     assert outside.paths() == ["/b", "/c"]
 
 
-def test_the_prompt_borrows_the_keyboard_of_a_terminal_session(api, on_terminal, outside):
+def test_the_prompt_borrows_the_keyboard_of_a_terminal_session(api, terminal, outside):
     script = f'curl -s http://{API}/a http://{ELSEWHERE}/b; echo ready; read x; echo "got[$x]"'
-    terminal = on_terminal("run", "-it", "--ask", "-c", script)
-    terminal.expect(QUESTION)
-    terminal.type("x\x7fp\r")
-    second = terminal.expect(QUESTION).partition("Approval: ")[2].split()[0]
+    screen = terminal(api, "run", "-it", "--ask", "-c", script)
+    screen.expect(QUESTION)
+    screen.type("x\x7fp\r")
+    second = screen.expect(QUESTION).partition("Approval: ")[2].split()[0]
     api.post(f"/v1/approvals/{second}/approve", None).expect(200)
-    terminal.expect("no longer waiting: approved")
-    terminal.expect("ready")
-    terminal.type("mine\r")
-    terminal.expect("got[mine]")
-    assert terminal.finish() == 0
+    screen.expect("no longer waiting: approved")
+    screen.expect("ready")
+    screen.type("mine\r")
+    screen.expect("got[mine]")
+    assert screen.finish() == 0
     assert outside.paths() == ["/a", "/b"]
 
 
-def test_the_prompt_asks_about_the_command_itself(on_terminal, scratch):
+def test_the_prompt_asks_about_the_command_itself(api, terminal, scratch):
     file = saved(scratch, '[commands]\ndefault = "ask"')
     for flag, keys, code in [("-it", "y\r", 0), ("-i", "n\r", 126), ("-i", "\x03", 130)]:
-        terminal = on_terminal("run", flag, "--policy", file, "--env", "A=b", "--", "true")
-        assert "A=b" in terminal.expect(QUESTION)
-        terminal.type(keys)
-        assert terminal.finish() == code
+        screen = terminal(api, "run", flag, "--policy", file, "--env", "A=b", "--", "true")
+        assert "A=b" in screen.expect(QUESTION)
+        screen.type(keys)
+        assert screen.finish() == code
 
 
 def test_without_a_terminal_run_prints_the_command_that_approves(cli, outside):

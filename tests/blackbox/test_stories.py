@@ -40,6 +40,7 @@ def test_an_agent_with_an_all_powerful_token_cannot_delete_a_volume(
     assert by_graphql.subject["acts"] == [
         {"type": "graphql", "operation": "mutation", "field": "volumeDelete"}
     ]
+    assert "production" in agent.api.get(by_graphql.path).json()["excerpt"]
     by_graphql.deny()
 
     assert replies.result().statuses() == [200, 200, 403, 403]
@@ -50,6 +51,7 @@ def test_an_agent_with_an_all_powerful_token_cannot_delete_a_volume(
     assert outside.header("Authorization") == [f"Bearer {secret.value}"] * 2
     receipt = agent.receipt()
     assert [approval["state"] for approval in receipt["approvals"]] == ["denied"] * 2
+    assert not any(approval["excerpt"] for approval in receipt["approvals"])
     assert receipt["secrets"] == [{"secret": secret.name, "host": API, "uses": 2}]
 
 

@@ -157,6 +157,7 @@ mod tests {
         let path = format!("/\x1b[2K\r\nheld: harmless{}", "x".repeat(SHOWN));
         let (host, method) = ("a.test".into(), "DELETE".into());
         let text = describe(&Approval {
+            excerpt: None,
             id: "1".into(),
             sandbox_id: "2".into(),
             state: ApprovalState::Pending,

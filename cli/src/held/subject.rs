@@ -41,6 +41,7 @@ pub fn subject(subject: &Subject) -> String {
 /// All else that bears on the answer, as names and values.
 pub fn details(approval: &Approval) -> Vec<(&'static str, String)> {
     let mut details = vec![("Rule", approval.rule.clone()), ("Reason", approval.reason.clone())];
+    details.push(("Excerpt", approval.excerpt.clone()));
     if let Subject::Command { env, cwd, user, stdin, interactive, .. } = &approval.subject {
         let env = env.iter().map(|(name, value)| format!("{name}={}", shell_quote(value)));
         details.extend(env.map(|pair| ("Variable", Some(pair))));

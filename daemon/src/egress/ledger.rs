@@ -16,6 +16,8 @@ use super::policy::{Asked, BodyNeed, Decision, Judge};
 use super::policy::{Layer, Layers, Refusal};
 use super::secret::Keyring;
 
+const EXCERPT_BYTES: usize = 2048;
+
 pub struct Ledger {
     pub layers: Layers,
     pub keyring: Arc<Keyring>,
@@ -155,6 +157,18 @@ impl Facts {
             return Decision::Deny(BlockedReason::Malformed.into());
         }
         judge.request(&self.asked(host, port))
+    }
+
+    /// What no rule reads and an approver may need, such as which volume is meant.
+    pub fn excerpt(&self, body: &[u8]) -> Option<String> {
+        let query = self.query.as_deref().map(|query| ("?", query.as_bytes()));
+        let body = (self.read_as == BodyNeed::Graphql && !body.is_empty()).then_some(("", body));
+        let shown = query.into_iter().chain(body).map(|(mark, bytes)| {
+            let (start, rest) = bytes.split_at(bytes.len().min(EXCERPT_BYTES));
+            let more = if rest.is_empty() { "" } else { "…" };
+            format!("{mark}{}{more}", String::from_utf8_lossy(start))
+        });
+        shown.reduce(|query, body| format!("{query}\n{body}"))
     }
 
     pub fn summary(&self, host: &Host, port: u16) -> HttpRequest {

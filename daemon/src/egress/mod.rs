@@ -46,7 +46,7 @@ use rustls::pki_types::CertificateDer;
 
 pub use blocked::BlockedWatch;
 pub use gate::Gate;
-pub use oversight::{Overseer, Ruling};
+pub use oversight::{Grounds, Overseer, Ruling};
 pub use policy::rule::PolicyError;
 pub use policy::{Layer, Layers};
 pub use session::Session;

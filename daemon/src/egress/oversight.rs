@@ -10,7 +10,15 @@ pub trait Overseer: Send + Sync {
     fn report(&self, event: EventKind);
 
     /// Always ends in bounded time. Dropping the future withdraws the question.
-    fn ask(&self, subject: Subject, rule: Option<String>) -> BoxFuture<'static, Ruling>;
+    fn ask(&self, subject: Subject, grounds: Grounds) -> BoxFuture<'static, Ruling>;
+}
+
+/// What an approver is told beside the subject.
+#[derive(Default)]
+pub struct Grounds {
+    pub rule: Option<String>,
+    pub reason: Option<String>,
+    pub excerpt: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

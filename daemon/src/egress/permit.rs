@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use blastwall_protocol::rest::{BlockedReason, Outcome, Subject, Verdict};
 
+use super::Grounds;
 use super::Ruling;
 use super::ledger::Ledger;
 use super::policy::Decision;
@@ -41,6 +42,7 @@ impl Session {
         decide: impl Fn(&Ledger) -> Decision,
         enter: impl FnOnce(&mut Ledger, bool),
         subject: impl Fn() -> Subject,
+        excerpt: impl Fn() -> Option<String>,
         left: impl Future<Output = ()>,
     ) -> Option<Result<Permit, Denial>> {
         let mut left = pin!(left);
@@ -70,7 +72,10 @@ impl Session {
                     Err(rule) => rule,
                 }
             };
-            let ask = || self.overseer.ask(subject(), rule.as_deref().map(str::to_owned));
+            let ask = || {
+                let rule = rule.as_deref().map(str::to_owned);
+                self.overseer.ask(subject(), Grounds { rule, reason: None, excerpt: excerpt() })
+            };
             tokio::select! {
                 biased;
                 () = &mut left => return None,

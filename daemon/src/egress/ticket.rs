@@ -84,7 +84,7 @@ impl Ticket {
             self.edit(ledger, |open| open.standing = standing);
         };
         let subject = || Subject::Connection { host: self.host.to_string(), port: self.port };
-        match self.session.permit(decide, enter, subject, left).await {
+        match self.session.permit(decide, enter, subject, || None, left).await {
             Some(Ok(permit)) => {
                 *self.unreported.lock() = Some(permit.verdict);
                 Ok(permit.remaining)

@@ -7,7 +7,7 @@ use futures::future::BoxFuture;
 
 use super::approval;
 use super::handle::Sandbox;
-use crate::egress::{Overseer, Ruling};
+use crate::egress::{Grounds, Overseer, Ruling};
 use crate::journal::Journal;
 
 pub struct Oversight {
@@ -21,11 +21,11 @@ impl Overseer for Oversight {
         self.journal.record(event);
     }
 
-    fn ask(&self, subject: Subject, rule: Option<String>) -> BoxFuture<'static, Ruling> {
+    fn ask(&self, subject: Subject, grounds: Grounds) -> BoxFuture<'static, Ruling> {
         let sandbox = self.sandbox.get().and_then(Weak::upgrade);
         Box::pin(async {
             match sandbox {
-                Some(sandbox) => approval::ask(&sandbox, subject, rule, None).await,
+                Some(sandbox) => approval::ask(&sandbox, subject, grounds).await,
                 None => Ruling::Denied { why: "the sandbox has ended".into() },
             }
         })

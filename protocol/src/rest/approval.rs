@@ -16,6 +16,8 @@ pub struct Approval {
     pub rule: Option<String>,
     /// Why it is asked for, in the words of the proposer or of the command rules.
     pub reason: Option<String>,
+    /// Of a request, the start of its query and of a GraphQL body. Left out of events and receipts.
+    pub excerpt: Option<String>,
     pub created_at: DateTime<Utc>,
     /// Without an answer by then, it is denied.
     pub expires_at: DateTime<Utc>,

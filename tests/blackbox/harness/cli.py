@@ -71,3 +71,8 @@ class Cli:
         with self.spawn(*arguments, **options) as child:
             stdout, stderr = child.communicate(stdin, timeout=2 * tier.PATIENCE)
         return Result(child.returncode, stdout, stderr.decode(errors="replace"))
+
+
+def line(result):
+    (only,) = result.text().splitlines()
+    return only

@@ -49,6 +49,10 @@ impl Upload {
         Ok(chunk)
     }
 
+    pub fn looked_at(&self) -> Bytes {
+        self.read.clone()
+    }
+
     pub fn put_back(&mut self, read: Bytes) {
         self.read = read;
     }

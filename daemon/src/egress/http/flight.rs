@@ -80,6 +80,7 @@ impl Flight {
     pub(super) async fn permit(
         &self,
         facts: &Arc<Facts>,
+        looked_at: &[u8],
         connection: &Connection,
     ) -> Option<Result<Permit, Denial>> {
         let Ticket { session, host, port, .. } = &*self.ticket;
@@ -90,7 +91,9 @@ impl Flight {
             self.enter(ledger, Underway { facts: Some(facts.clone()), approved });
         };
         let subject = || Subject::Request(facts.summary(host, *port));
-        let outcome = session.permit(decide, enter, subject, connection.guest.left()).await;
+        let outcome = session
+            .permit(decide, enter, subject, || facts.excerpt(looked_at), connection.guest.left())
+            .await;
         if let Some(Ok(Permit { remaining: Some(period), .. })) = outcome {
             let (ticket, id, ended) = (self.ticket.clone(), self.id, self.ended.clone());
             connection.spawner.spawn(ended.run_until_cancelled_owned(async move {

@@ -79,7 +79,10 @@ impl Connection {
         facts.read_as = need;
         summary.acts.clone_from(&facts.acts);
         let facts = Arc::new(facts);
-        let Some(permit) = flight.permit(&facts, self).await.transpose()? else { return Ok(None) };
+        let looked_at = upload.looked_at();
+        let Some(permit) = flight.permit(&facts, &looked_at, self).await.transpose()? else {
+            return Ok(None);
+        };
         session.report_request(summary.clone(), permit.verdict);
         Ok(Some(Passed { flight, facts: Some(facts) }))
     }

@@ -56,6 +56,7 @@ async fn a_held_request_is_sent_only_once_it_is_approved() {
         let question = web.overseer.question().await;
         assert!(matches!(&question.subject, Subject::Request(held) if held.path == "/volumes/1"));
         assert_eq!(question.rule, Some(format!("DELETE {NAME}:{}", web.port)));
+        assert_eq!(question.excerpt.as_deref(), Some("?force"));
         question.rule(Ruling::Denied { why: "not\r\ntoday".into() });
         let (status, why) = text(pending).await;
         assert!(status == 403 && why.ends_with("not approved: not  today\n"), "{why}");

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use super::rig::soon;
-use crate::egress::{Overseer, Ruling};
+use crate::egress::{Grounds, Overseer, Ruling};
 
 #[derive(Default)]
 pub struct Recorder {
@@ -18,6 +18,7 @@ pub struct Recorder {
 pub struct Question {
     pub subject: Subject,
     pub rule: Option<String>,
+    pub excerpt: Option<String>,
     answer: oneshot::Sender<Ruling>,
 }
 
@@ -27,9 +28,10 @@ impl Overseer for Recorder {
         self.news.notify_waiters();
     }
 
-    fn ask(&self, subject: Subject, rule: Option<String>) -> BoxFuture<'static, Ruling> {
+    fn ask(&self, subject: Subject, grounds: Grounds) -> BoxFuture<'static, Ruling> {
         let (answer, answered) = oneshot::channel();
-        self.questions.lock().push(Question { subject, rule, answer });
+        let Grounds { rule, excerpt, .. } = grounds;
+        self.questions.lock().push(Question { subject, rule, excerpt, answer });
         self.news.notify_waiters();
         Box::pin(async { answered.await.unwrap_or(Ruling::Denied { why: String::new() }) })
     }

@@ -144,6 +144,7 @@ fn approval(state: ApprovalState, subject: Subject) -> EventKind {
         subject,
         rule: None,
         reason: None,
+        excerpt: None,
         created_at: Utc::now(),
         expires_at: Utc::now(),
         answer: None,

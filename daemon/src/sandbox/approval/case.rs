@@ -9,7 +9,7 @@ use chrono::{TimeDelta, Utc};
 use futures::FutureExt;
 
 use super::desk::{self, Folder, Intake, Response};
-use crate::egress::Ruling;
+use crate::egress::{Grounds, Ruling};
 use crate::id::Id;
 use crate::sandbox::handle::Sandbox;
 use crate::sandbox::{Error, Result, Service, check, deadline};
@@ -25,12 +25,7 @@ struct Case {
 }
 
 /// Holds until there is a ruling. Dropping the future withdraws the question.
-pub async fn ask(
-    sandbox: &Arc<Sandbox>,
-    subject: Subject,
-    rule: Option<String>,
-    reason: Option<String>,
-) -> Ruling {
+pub async fn ask(sandbox: &Arc<Sandbox>, subject: Subject, grounds: Grounds) -> Ruling {
     let id = Id::generate();
     let mut waiting = match sandbox.desk.take_in(id, &subject) {
         Intake::Ruled(ruling) => return ruling,
@@ -38,8 +33,7 @@ pub async fn ask(
         Intake::Joined(waiting) => waiting,
         Intake::Opened(waiting, folder) => {
             let seconds = sandbox.service.config.approvals.timeout_seconds;
-            let mut record = draft(sandbox, id, subject, seconds);
-            (record.approval.rule, record.approval.reason) = (rule, reason);
+            let record = draft(sandbox, id, subject, grounds, seconds);
             let case = Case { sandbox: sandbox.clone(), record, folder };
             tokio::spawn(async {
                 if case.open().await.is_ok() {
@@ -79,8 +73,7 @@ pub async fn take_up(sandbox: &Arc<Sandbox>, records: Vec<ApprovalRecord>) {
         {
             tokio::spawn(Case { sandbox: sandbox.clone(), record, folder }.run());
         } else {
-            let approval = withdraw_stored(&sandbox.service, record).await.into();
-            sandbox.journal.record(EventKind::Approval { approval });
+            report(sandbox, withdraw_stored(&sandbox.service, record).await);
         }
     }
 }
@@ -91,15 +84,23 @@ pub async fn withdraw_stored(service: &Service, mut record: ApprovalRecord) -> A
     record.approval
 }
 
-pub fn draft(sandbox: &Sandbox, id: Id, subject: Subject, seconds: u64) -> ApprovalRecord {
+pub fn draft(
+    sandbox: &Sandbox,
+    id: Id,
+    subject: Subject,
+    grounds: Grounds,
+    seconds: u64,
+) -> ApprovalRecord {
+    let Grounds { rule, reason, excerpt } = grounds;
     let created_at = Utc::now();
     let approval = Approval {
         id: id.into(),
         sandbox_id: sandbox.id.into(),
         state: ApprovalState::Pending,
         subject,
-        rule: None,
-        reason: None,
+        rule,
+        reason,
+        excerpt,
         created_at,
         expires_at: created_at + TimeDelta::seconds(seconds as i64),
         answer: None,
@@ -122,10 +123,16 @@ async fn save(service: &Service, record: &ApprovalRecord) -> Result<()> {
     Ok(saved?)
 }
 
+/// No event holds a query or a body.
+fn report(sandbox: &Sandbox, approval: Approval) {
+    let approval = Approval { excerpt: None, ..approval }.into();
+    sandbox.journal.record(EventKind::Approval { approval });
+}
+
 impl Case {
     async fn open(&self) -> Result<()> {
         save(&self.sandbox.service, &self.record).await?;
-        self.report();
+        report(&self.sandbox, self.record.approval.clone());
         Ok(())
     }
 
@@ -224,13 +231,8 @@ impl Case {
 
     fn finish(&self, ruling: Ruling) {
         self.sandbox.desk.close(self.record.id);
-        self.report();
+        report(&self.sandbox, self.record.approval.clone());
         self.folder.ruling.send_replace(Some(ruling));
-    }
-
-    fn report(&self) {
-        let approval = self.record.approval.clone().into();
-        self.sandbox.journal.record(EventKind::Approval { approval });
     }
 }
 

@@ -18,6 +18,7 @@ use tokio::sync::oneshot;
 use self::desk::Response;
 use super::service::Found;
 use super::{Caller, Error, Idempotency, Result, Scope, Service, check, view};
+use crate::egress::Grounds;
 use crate::limits;
 use crate::store::{ApprovalFilter, ApprovalRecord, Paging};
 
@@ -81,9 +82,15 @@ impl Service {
         let kept =
             policy.secrets.values().filter(|name| !caller.may_attach(name)).cloned().collect();
         let (sandbox, subject) = (found.live()?, Subject::Policy { policy: policy.into() });
-        let mut record =
-            case::draft(&sandbox, reserved.ids[0], subject, seconds.unwrap_or(PROPOSAL_SECONDS));
-        (record.approval.reason, record.kept_secrets) = (reason, kept);
+        let grounds = Grounds { reason, ..Grounds::default() };
+        let mut record = case::draft(
+            &sandbox,
+            reserved.ids[0],
+            subject,
+            grounds,
+            seconds.unwrap_or(PROPOSAL_SECONDS),
+        );
+        record.kept_secrets = kept;
         self.detach(async move {
             let _reserved = reserved;
             case::propose(sandbox, record).await

@@ -8,7 +8,7 @@ use blastwall_protocol::rest::{self, Action, EventKind, Explanation, Outcome, Su
 use tokio::sync::Semaphore;
 
 use crate::commands::{Rules, Submitted};
-use crate::egress::Ruling;
+use crate::egress::{Grounds, Ruling};
 use crate::id::Id;
 use crate::sandbox::handle::Sandbox;
 use crate::sandbox::{Error, Result, approval};
@@ -64,7 +64,8 @@ impl Sandbox {
             (request.open_stdin || request.pty.is_some(), filesystem.map(Box::new));
         let subject =
             Subject::Command { command, argv, env, cwd, user, stdin, interactive, filesystem };
-        let ruling = approval::ask(self, subject, judged.rule, Some(judged.why)).await;
+        let grounds = Grounds { rule: judged.rule, reason: Some(judged.why), excerpt: None };
+        let ruling = approval::ask(self, subject, grounds).await;
         if self.service.closing.is_cancelled() {
             return Err(Error::ShuttingDown);
         }
