@@ -9,6 +9,7 @@ mod doctor;
 mod failure;
 mod held;
 mod options;
+mod output_file;
 mod plan;
 mod policy_file;
 mod private_daemon;
@@ -19,6 +20,7 @@ mod setup;
 mod signals;
 mod text_file;
 mod transfer;
+mod worktree;
 
 use std::process::ExitCode;
 

@@ -2,27 +2,24 @@
 //! Each place is checked before the command starts, and nothing of the user's is lost to either:
 //! a file of another kind is refused, and an earlier policy is kept under another name.
 
-use std::fs::{self, Permissions};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use blastwall_protocol::rest::{FilesystemPolicy, Receipt};
 use serde_json::Value;
-use tempfile::NamedTempFile;
 
 use crate::client::Client;
 use crate::console::{self, note, shell_quote};
 use crate::failure::{self, hinted};
+use crate::output_file::{check_place, save};
 use crate::policy_file::{self, PolicyFile};
 
 const HEADER: &str = "# Learned from what one command did. Read it before you trust it.\n\n";
 /// How often, and how far apart, a receipt is read while the sandbox's ending is being recorded.
 const RECEIPT_LOOKS: u32 = 50;
 const RECEIPT_PAUSE: Duration = Duration::from_millis(100);
-const MAX_BACKUPS: u32 = 1000;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Records")]
@@ -99,7 +96,7 @@ async fn learn(
     } else {
         HEADER.to_owned() + &policy_file::to_toml(&policy)?
     };
-    save(path, &text, |path| fs::read(path).is_ok_and(|old| old == text.as_bytes()))?;
+    save(path, text.as_bytes(), |path| fs::read(path).is_ok_and(|old| old == text.as_bytes()))?;
     let path = shell_quote(&path.to_string_lossy());
     note(
         "note",
@@ -118,71 +115,12 @@ async fn receipt(client: &Client, id: &str, has_ended: bool, path: &Path) -> Res
         tokio::time::sleep(RECEIPT_PAUSE).await;
         receipt = client.get(&route).await?;
     }
-    save(path, &console::json(&serde_json::to_string_pretty(&receipt)?), is_receipt)
+    save(path, console::json(&serde_json::to_string_pretty(&receipt)?).as_bytes(), is_receipt)
 }
 
 fn is_receipt(path: &Path) -> bool {
     let file = fs::File::open(path).map(std::io::BufReader::new);
     file.is_ok_and(|file| serde_json::from_reader::<_, Receipt>(file).is_ok())
-}
-
-fn has_content(path: &Path) -> bool {
-    fs::metadata(path).is_ok_and(|file| file.is_file() && file.len() > 0)
-}
-
-/// A pipe or a device, which is written to and not replaced.
-fn is_stream(path: &Path) -> bool {
-    let is_descriptor = path.starts_with("/dev/fd") || path.parent() == Some(Path::new("/dev"));
-    fs::metadata(path).is_ok_and(|file| !file.is_dir() && (is_descriptor || !file.is_file()))
-}
-
-fn check_place(path: &Path, kind: &str, is_that_kind: impl Fn(&Path) -> bool) -> Result<()> {
-    if is_stream(path) {
-        return Ok(());
-    }
-    if path.is_dir() || has_content(path) && !is_that_kind(path) {
-        return Err(hinted(
-            format!("{} exists, and is not {kind}", path.display()),
-            "name another file, or remove that one",
-        ));
-    }
-    draft(&followed(path)).map(drop).with_context(|| format!("cannot write {}", path.display()))
-}
-
-fn followed(path: &Path) -> PathBuf {
-    fs::canonicalize(path).unwrap_or_else(|_| path.to_owned())
-}
-
-fn draft(path: &Path) -> Result<NamedTempFile> {
-    let mode = fs::metadata(path).map_or(Permissions::from_mode(0o666), |old| old.permissions());
-    let directory = std::path::absolute(path)?.with_file_name("");
-    Ok(tempfile::Builder::new().permissions(mode).tempfile_in(directory)?)
-}
-
-/// The file is whole or as it was. What was there is kept beside it, unless it `can_go`.
-fn save(path: &Path, text: &str, can_go: impl Fn(&Path) -> bool) -> Result<()> {
-    if is_stream(path) {
-        return Ok(fs::File::options().append(true).open(path)?.write_all(text.as_bytes())?);
-    }
-    let path = followed(path);
-    let mut draft = draft(&path)?;
-    draft.write_all(text.as_bytes())?;
-    if has_content(&path) && !can_go(&path) {
-        note("note", format!("the earlier file is kept as {}", back_up(&path)?.display()));
-    }
-    draft.persist(path)?;
-    Ok(())
-}
-
-fn back_up(path: &Path) -> Result<PathBuf> {
-    for number in 1..=MAX_BACKUPS {
-        let backup = path.with_added_extension(format!("~{number}~"));
-        match fs::File::create_new(&backup) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-            claimed => return Ok(claimed.and_then(|_| fs::copy(path, &backup)).map(|_| backup)?),
-        }
-    }
-    anyhow::bail!("it has {MAX_BACKUPS} backups already")
 }
 
 #[cfg(test)]
@@ -200,8 +138,8 @@ mod tests {
 
         fs::write(&path, "[egress]").unwrap();
         records.check().unwrap();
-        save(&path, "second", |_| false).unwrap();
-        save(&path, "third", |_| false).unwrap();
+        save(&path, b"second", |_| false).unwrap();
+        save(&path, b"third", |_| false).unwrap();
         let read = |name| fs::read_to_string(directory.path().join(name)).unwrap();
         let kept = ["policy.toml.~1~", "policy.toml.~2~", "policy.toml"].map(read);
         assert_eq!(kept, ["[egress]", "second", "third"]);

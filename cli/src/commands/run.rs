@@ -1,42 +1,40 @@
-//! `blastwall run`. Every way out but detaching destroys the sandbox. If this process is killed,
-//! the sandbox's deadline does: it stays a minute ahead of now, or of the command's `--timeout`.
+//! `blastwall run`. Every way out destroys the sandbox, but for detaching and for changes that could
+//! not be brought back. If this process is killed, the sandbox's deadline destroys it, or pauses it
+//! if changes were to come back.
 
 use std::cell::Cell;
-use std::convert::Infallible;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use blastwall_protocol::rest::{FilesystemPolicy, Isolation};
-use tokio::time::{Instant, sleep, timeout};
+use anyhow::Result;
+use blastwall_protocol::rest::{FilesystemPolicy, Isolation, OnExpiry};
+use tokio::time::{Instant, timeout};
 
+use super::lease::{Lease, leave};
 use super::lifecycle::mention_boot;
 use super::records::Records;
+use super::rescue;
 use crate::client::{ApiError, Client};
 use crate::connection::{Connection, Target};
 use crate::console::note;
-use crate::failure::hinted;
+use crate::failure::{self, hinted};
 use crate::options::{CommandOptions, SandboxOptions, Vmm};
 use crate::plan::{Created, Plan, PolicyOptions};
 use crate::private_daemon::{self, PrivateDaemon, PrivateOptions};
-use crate::process::{self, Outcome, Owner};
+use crate::process::{self, DetachKey, Outcome, Owner};
 use crate::signals::{Signals, exit_code};
 use crate::transfer::Files;
+use crate::worktree::{PROJECT, WorktreeOptions};
 
-const LEASE: Duration = Duration::from_secs(60);
-const RENEWAL: Duration = Duration::from_secs(15);
-/// What a sandbox gets when its terminal is detached from.
-const DETACHED: Duration = Duration::from_secs(15 * 60);
 const CLEANUP_LIMIT: Duration = Duration::from_secs(30);
-/// Relative to the user's home.
-const PROJECT: &str = "project";
 const JOIN_ATTEMPTS: u32 = 3;
 
 const HELP: &str = "\
 Examples:
   blastwall run -- python3 -c 'print(6 * 7)'
   blastwall run --dir . --allow '*.example.com' --timeout 10m -c 'make && make test'
+  blastwall run --dir . --apply -- ./format.sh
   blastwall run -- sort < names.txt
   blastwall run -it --ask -- bash
   blastwall run --secret TOKEN@api.example.com -- ./deploy.sh
@@ -48,11 +46,10 @@ command cannot be run or is denied, 127 when it is not found, and 128+N on signa
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
 pub struct Args {
-    /// Upload this directory to ~/project, and run there
-    #[arg(long)]
-    dir: Option<PathBuf>,
     #[command(flatten)]
     command: CommandOptions,
+    #[command(flatten)]
+    worktree: WorktreeOptions,
     #[command(flatten)]
     sandbox: SandboxOptions,
     #[command(flatten)]
@@ -79,20 +76,30 @@ async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemo
     let mut request = args.sandbox.request();
     let lease = Lease { timeout: args.command.timeout, started: Cell::new(None) };
     request.ttl_seconds = Some(Some(lease.length().as_secs()));
-    if let Some(dir) = &args.dir {
-        std::fs::read_dir(dir).with_context(|| format!("cannot read --dir {}", dir.display()))?;
+    let mut streams = args.command.streams();
+    let brings_back = args.worktree.brings_back();
+    if brings_back {
+        request.on_expiry = Some(OnExpiry::Pause);
+        // Only this process can bring the changes back.
+        streams.detach_key = DetachKey::NONE;
+    }
+    if args.worktree.dir.is_some() {
         let cwd = exec.cwd.map(|cwd| Path::new(PROJECT).join(cwd).display().to_string());
         exec.cwd = Some(cwd.unwrap_or(PROJECT.to_owned()));
     }
     let mut plan = args.policy.plan(request)?;
     plan.check(&exec)?;
-    plan.defer_filesystem = args.dir.is_some();
+    plan.defer_filesystem = args.worktree.dir.is_some();
     args.records.check()?;
     if args.records.learns() {
         plan.observe();
     }
 
     let (target, mut attempts) = (args.connection.target()?, 0);
+    let worktree = match signals.race(args.worktree.prepare()).await {
+        Ok(worktree) => worktree?,
+        Err(signal) => return Ok(exit_code(signal)),
+    };
     let (client, Created { sandbox, filesystem }) = loop {
         let client = match &target {
             Target::Configured(client) => client.clone(),
@@ -119,80 +126,68 @@ async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemo
     };
 
     mention_boot(&sandbox);
+    let private_daemon = daemon.is_some();
+    // Where the guest has the changes that are to come back.
+    let mut changed = None;
     let work = async {
-        if daemon.is_none() {
+        if !private_daemon {
             check_foreign_daemon(&args.private, &client, sandbox.isolation)?;
         }
-        if let Some(dir) = &args.dir {
+        if let Some(worktree) = &worktree {
             let user = args.command.user.as_deref();
             let files = Files { client: &client, sandbox: &sandbox.id, user };
-            match signals.race(files.upload_tree(dir, None, Path::new(PROJECT))).await {
-                Ok(uploaded) => {
-                    uploaded.with_context(|| format!("cannot upload {}", dir.display()))?
-                }
+            let root = match signals.race(worktree.upload(&files)).await {
+                Ok(root) => root?,
                 Err(signal) => return Ok(Outcome::Ended(exit_code(signal))),
-            }
-            if let Some(rules) = filesystem.clone() {
-                // In full, since a rule starts in the template user's home and `--user` has its own.
-                let project = files.entry(Path::new(PROJECT)).await?.path;
-                exec.filesystem = Some(in_project(rules, &project));
-            }
+            };
+            // In full, since a rule starts in the template user's home and `--user` has its own.
+            exec.filesystem = filesystem.clone().map(|rules| in_project(rules, &root));
+            changed = brings_back.then_some((worktree, root));
         }
         lease.started.set(Some(Instant::now()));
-        let owner = Owner::Run { private_daemon: daemon.is_some() };
-        process::run(&client, &sandbox.id, exec, args.command.streams(), owner, signals).await
+        let owner = Owner::Run { private_daemon };
+        process::run(&client, &sandbox.id, exec, streams, owner, signals).await
     };
-    let result = tokio::select! {
-        result = work => result,
-        never = keep_alive(&client, &sandbox.id, &lease) => match never {},
-    };
-    let ends = !matches!(result, Ok(Outcome::Detached));
-    if ends {
-        destroy(&client, &sandbox.id, &plan).await;
-    } else {
-        leave(&client, &sandbox.id, &lease).await?;
+    let result = lease.during(&client, &sandbox.id, work).await;
+
+    let (mut fetched, mut ends, mut whole) = (None, true, true);
+    if let Some((worktree, root)) = &changed {
+        let fetching = rescue::fetch(&client, &sandbox.id, (worktree, root), signals);
+        match lease.during(&client, &sandbox.id, fetching).await {
+            Ok(changes) => fetched = Some((worktree, changes)),
+            Err(error) => {
+                failure::report(&error.context("cannot bring the changes back"));
+                let keeping = rescue::keep(&client, &sandbox.id, root, private_daemon);
+                (ends, whole) = (signals.race(keeping).await.unwrap_or(false), false);
+            }
+        }
     }
-    let written = args.records.write(&client, &sandbox.id, filesystem, ends).await;
-    result.map(|outcome| if written { outcome.code() } else { process::PLATFORM_FAILED })
+    if matches!(result, Ok(Outcome::Detached)) {
+        ends = false;
+        leave(&client, &sandbox.id, &lease).await?;
+    } else if ends {
+        destroy(&client, &sandbox.id, &plan).await;
+    }
+    // First, so that no link of the guest's making can lead these files elsewhere.
+    whole &= args.records.write(&client, &sandbox.id, filesystem, ends).await;
+    if let Some((worktree, changes)) = fetched {
+        whole &= worktree.deliver(changes, signals).await;
+    }
+    result.map(|outcome| if whole { outcome.code() } else { process::PLATFORM_FAILED })
 }
 
 /// With `--dir`, relative paths start where the command does. A hidden one also stays hidden where
 /// it would be without `--dir`, since the policy may have meant that place.
-fn in_project(rules: FilesystemPolicy, project: &str) -> FilesystemPolicy {
+fn in_project(rules: FilesystemPolicy, root: &Path) -> FilesystemPolicy {
     let FilesystemPolicy { writable, mut hidden } = rules;
     let moved = |path: &String| {
         let path = path.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
-        (!path.starts_with(['/', '~'])).then(|| format!("{project}/{path}"))
+        (!path.starts_with(['/', '~'])).then(|| format!("{}/{path}", root.display()))
     };
     hidden.extend(hidden.iter().filter_map(moved).collect::<Vec<_>>());
     let writable =
         writable.map(|paths| paths.into_iter().map(|path| moved(&path).unwrap_or(path)).collect());
     FilesystemPolicy { writable, hidden }
-}
-
-struct Lease {
-    timeout: Option<Duration>,
-    started: Cell<Option<Instant>>,
-}
-
-impl Lease {
-    /// From now.
-    fn length(&self) -> Duration {
-        let used = self.started.get().map(|started| started.elapsed()).unwrap_or_default();
-        self.timeout.unwrap_or_default().saturating_sub(used).saturating_add(LEASE)
-    }
-}
-
-async fn leave(client: &Client, id: &str, lease: &Lease) -> Result<()> {
-    let ttl = Duration::from_secs(lease.length().max(DETACHED).as_secs());
-    let extended = client.retrying(async || client.extend(id, ttl).await).await;
-    extended.context("cannot put off the sandbox's deadline")?;
-    let ttl = humantime::format_duration(ttl);
-    note(
-        "hint",
-        format!("the sandbox expires in {ttl}; `blastwall update {id} --ttl` changes that"),
-    );
-    Ok(())
 }
 
 /// Hanging up would not cancel a create, so after a signal its answer is awaited and destroyed.
@@ -217,16 +212,6 @@ async fn create(
 async fn has_left(client: &Client, error: &anyhow::Error) -> bool {
     let status = error.downcast_ref::<ApiError>().and_then(ApiError::status);
     matches!(status, None | Some(503)) && !client.probe("readyz").await
-}
-
-async fn keep_alive(client: &Client, id: &str, lease: &Lease) -> Infallible {
-    let mut pause = RENEWAL;
-    loop {
-        sleep(pause).await;
-        // A lasting failure shows in the command's output stream, which reports it.
-        let renewed = client.extend(id, lease.length()).await.is_ok();
-        pause = if renewed { RENEWAL } else { RENEWAL / 5 };
-    }
 }
 
 async fn destroy(client: &Client, id: &str, plan: &Plan) {

@@ -17,7 +17,7 @@ use tokio::time::sleep;
 use crate::client::{ApiError, Client, decode};
 use crate::console::{note, roughly, wire_name};
 use crate::failure;
-use prompt::Prompt;
+pub use prompt::Prompt;
 
 const POLL: Duration = Duration::from_millis(500);
 /// Characters of a subject that a notice or a prompt shows.

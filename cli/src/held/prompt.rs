@@ -1,4 +1,4 @@
-//! Asks about one approval on the controlling terminal.
+//! Asks about one approval, or for one confirmation, on the controlling terminal.
 //! Only a whole line, typed after the question was shown, answers it. Meanwhile the command gets no
 //! keys, and its output waits, so that it cannot draw over the question.
 //! The terminal's modes are left as they are, raw or not, so there is nothing to put back.
@@ -44,11 +44,7 @@ impl Prompt {
     /// `None` when the terminal's input has ended.
     pub async fn ask(&self, approval: &Approval) -> Option<(Verdict, Decide)> {
         let _alone = console::TERMINAL.write().await;
-        tokio::time::sleep(SETTLE).await;
-        tcflush(&self.0, QueueSelector::IFlush).ok()?;
-        let is_dumb = std::env::var_os("TERM").is_none_or(|term| term == "dumb");
-        let reset = if is_dumb { "" } else { PLAIN };
-        self.say(&format!("{reset}\n{}{CHOICES}", describe(approval))).await;
+        self.begin(&format!("{}{CHOICES}", describe(approval))).await?;
         loop {
             self.say(QUESTION).await;
             let Some(line) = self.read_line().await else {
@@ -59,6 +55,31 @@ impl Prompt {
                 return Some(choice);
             }
         }
+    }
+
+    /// The end of the terminal's input is a no.
+    pub async fn confirm(&self, text: &str, question: &str) -> bool {
+        let _alone = console::TERMINAL.write().await;
+        if self.begin(text).await.is_none() {
+            return false;
+        }
+        loop {
+            self.say(question).await;
+            match self.read_line().await.map(|line| line.trim().to_lowercase()).as_deref() {
+                Some("y" | "yes") => return true,
+                Some("n" | "no") | None => return false,
+                Some(_) => {}
+            }
+        }
+    }
+
+    async fn begin(&self, text: &str) -> Option<()> {
+        tokio::time::sleep(SETTLE).await;
+        tcflush(&self.0, QueueSelector::IFlush).ok()?;
+        let is_dumb = std::env::var_os("TERM").is_none_or(|term| term == "dumb");
+        let reset = if is_dumb { "" } else { PLAIN };
+        self.say(&format!("{reset}\n{text}")).await;
+        Some(())
     }
 
     /// A failure to write shows as the end of the input.

@@ -62,7 +62,7 @@ impl Files<'_> {
         if is_new { copy_attributes(info, &root) } else { Ok(()) }
     }
 
-    async fn fetch(
+    pub(super) async fn fetch(
         &self,
         resource: &str,
         path: &Path,

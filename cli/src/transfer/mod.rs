@@ -2,6 +2,7 @@
 
 mod download;
 mod pack;
+mod read;
 mod unpack;
 mod upload;
 

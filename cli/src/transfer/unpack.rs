@@ -21,7 +21,7 @@ use crate::client::random_token;
 use crate::console;
 
 /// The tar reader holds an entry's long name and extended header in memory.
-const MAX_HEADER_BYTES: u64 = 1 << 20;
+pub(super) const MAX_HEADER_BYTES: u64 = 1 << 20;
 const MAX_DEFERRED_BYTES: usize = 256 << 20;
 const BLOCK: u64 = 512;
 
@@ -153,9 +153,9 @@ impl Drop for Partial<'_> {
     }
 }
 
-struct Metered<'a, R> {
-    reader: R,
-    allowance: &'a Cell<u64>,
+pub(super) struct Metered<'a, R> {
+    pub reader: R,
+    pub allowance: &'a Cell<u64>,
 }
 
 impl<R: Read> Read for Metered<'_, R> {
