@@ -13,8 +13,6 @@ from pathlib import Path
 
 import pytest
 
-from harness.terminal import on_a_terminal
-
 pytest.register_assert_rewrite("harness")
 
 from harness import namespaces, tier  # noqa: E402
@@ -22,6 +20,7 @@ from harness.cli import Cli  # noqa: E402
 from harness.daemon import Daemon  # noqa: E402
 from harness.outside import Outside  # noqa: E402
 from harness.policy import Secret  # noqa: E402
+from harness.terminal import on_a_terminal  # noqa: E402
 from harness.wait import threads  # noqa: E402
 
 LOG_TAIL_LINES = 40
