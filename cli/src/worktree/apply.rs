@@ -36,6 +36,10 @@ pub fn mention(sensitive: &BTreeMap<&Path, &str>) {
 }
 
 async fn confirm(sensitive: &BTreeMap<&Path, &str>) -> Result<()> {
+    if sensitive.len() > MAX_LISTED {
+        mention(sensitive);
+        bail!("more sensitive files than can be shown need --accept-sensitive");
+    }
     let Some(prompt) = Prompt::open() else {
         mention(sensitive);
         bail!("sensitive files need a confirmation on a terminal, or --accept-sensitive");

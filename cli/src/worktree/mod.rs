@@ -44,7 +44,7 @@ pub struct WorktreeOptions {
     /// git does not ignore and the history, without configuration, hooks or credentials
     #[arg(long)]
     pub dir: Option<PathBuf>,
-    /// Write what changed there as a patch, also after a timeout or Ctrl-C; - is standard output
+    /// Write what changed there as a patch, also after a timeout or Ctrl-C
     #[arg(long, value_name = "FILE", requires = "dir")]
     diff: Option<PathBuf>,
     /// Make those changes in the directory: all of them or, on a conflict, none
@@ -64,10 +64,11 @@ impl WorktreeOptions {
     pub async fn prepare(mut self) -> Result<Option<Worktree>> {
         let Some(dir) = self.dir.take() else { return Ok(None) };
         std::fs::read_dir(&dir).with_context(|| format!("cannot read --dir {}", dir.display()))?;
-        if let Some(path) = &mut self.diff {
-            if path == Path::new("-") {
-                *path = "/dev/stdout".into();
-            }
+        if let Some(path) = &self.diff {
+            ensure!(
+                path != Path::new("-") && path != Path::new("/dev/stdout"),
+                "--diff needs a file: on standard output, the command could add to the patch"
+            );
             patch::check_place(path)?;
         }
         let sent = Sent::copy(&dir).await;

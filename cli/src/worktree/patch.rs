@@ -17,7 +17,7 @@ const START: &[u8] = b"diff --git ";
 
 /// Its paths start at the top of the repository, as git expects also in a subdirectory.
 pub async fn render(sent: &Sent, changes: &[Change]) -> Result<Vec<u8>> {
-    let prefix = sent.scopes.first().map(|scope| scope.prefix.clone()).unwrap_or_default();
+    let prefix = &sent.prefix;
     let mut stream = Vec::new();
     let old = changes.iter().map(|change| (prefix.join(&change.path), &change.old));
     commit(&mut stream, "old", old)?;

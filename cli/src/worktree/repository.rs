@@ -10,6 +10,7 @@ use rustix::fs::OFlags;
 
 use super::git::{self, Git};
 use super::ignore::Excludes;
+use crate::failure::hinted;
 use crate::text_file;
 
 pub struct Repository {
@@ -25,6 +26,8 @@ pub struct Repository {
 
 struct Setting {
     is_users: bool,
+    /// The file that holds it, which may be relative to the top.
+    origin: Option<PathBuf>,
     key: String,
     value: Vec<u8>,
 }
@@ -46,13 +49,17 @@ impl Repository {
             {
                 return Ok(None);
             }
+            Err(error) if error.to_string().contains("dubious ownership") => {
+                let hint = "if you trust it: git config --global --add safe.directory PATH";
+                return Err(hinted(error.to_string(), hint));
+            }
             top => top?,
         };
         let prefix = directory.strip_prefix(&top).ok().map(Path::to_owned);
         let prefix = prefix.filter(|prefix| prefix == Path::new("") || !has_git(directory));
         let prefix =
             prefix.with_context(|| format!("git takes {} for its working tree", top.display()))?;
-        let listing = ["config", "--list", "--show-scope", "-z"];
+        let listing = ["config", "--list", "--show-scope", "--show-origin", "-z"];
         let settings = parse(&Git::asking(directory).args(listing).run().await?);
         let (git_dir, common_dir) = (ask("--git-dir").await?, ask("--git-common-dir").await?);
         Ok(Some(Self { top, prefix, git_dir, common_dir, settings }))
@@ -102,12 +109,17 @@ impl Repository {
             let entries = fs::read_dir(&hooks).into_iter().flatten().flatten();
             paths.extend(entries.map(|entry| entry.path()).chain([hooks]));
         }
-        for Setting { key, value, .. } in &self.settings {
+        for Setting { origin, key, value, .. } in &self.settings {
+            let origin = origin.as_ref().map(|file| self.top.join(file));
             if key.starts_with("include") && key.ends_with(".path") {
-                paths.push(expand(&self.common_dir, value));
+                paths.push(expand(
+                    origin.as_deref().and_then(Path::parent).unwrap_or(&self.top),
+                    value,
+                ));
             } else if key == "core.fsmonitor" && value.contains(&b'/') {
                 paths.push(expand(&self.top, value));
             }
+            paths.extend(origin.filter(|origin| paths.last() != Some(origin)));
         }
         paths
     }
@@ -146,10 +158,11 @@ fn expand(base: &Path, value: &[u8]) -> PathBuf {
 
 fn parse(listing: &[u8]) -> Vec<Setting> {
     let items: Vec<_> = git::items(listing).collect();
-    let setting = |[scope, pair]: &[&[u8]; 2]| {
+    let setting = |[scope, origin, pair]: &[&[u8]; 3]| {
         let mut parts = pair.splitn(2, |&byte| byte == b'\n');
         Setting {
             is_users: matches!(*scope, b"system" | b"global" | b"command"),
+            origin: origin.strip_prefix(b"file:").map(git::path),
             key: String::from_utf8_lossy(parts.next().unwrap_or_default()).into_owned(),
             value: parts.next().unwrap_or(b"true").to_vec(),
         }

@@ -1,7 +1,7 @@
 //! Picks out the changes that could take effect on the host before the user has read them.
 //! It judges the same changes that are then written, and no description of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
@@ -65,6 +65,8 @@ pub async fn find<'a>(
                 || names::parents(path).iter().any(|parent| is_git_dir(&sent.source.join(parent)))
             {
                 Some("git may take its directory for a repository")
+            } else if may_stop_ignoring(path, old, new) {
+                Some("what it stops ignoring would be sent to the next sandbox")
             } else {
                 let leaves = new.as_ref().is_some_and(|new| may_lead_out(sent, path, new));
                 leaves.then_some("it is a link that may lead out of the directory")
@@ -109,13 +111,31 @@ fn by_name(path: &Path) -> Option<&'static str> {
 /// Where git's own paths, and the links that have sensitive names, lead on the host.
 fn loaded_paths(sent: &Sent) -> Vec<PathBuf> {
     // Such a link is often ignored, and so was not sent.
-    let at_top = fs::read_dir(&sent.source).into_iter().flatten().flatten();
-    let named = at_top.map(|entry| entry.file_name().into()).chain(sent.files.iter().cloned());
-    let named = named.filter(|path: &PathBuf| by_name(path).is_some());
+    let entries = |directory: &Path| -> Vec<PathBuf> {
+        let found = fs::read_dir(sent.source.join(directory)).into_iter().flatten().flatten();
+        found.map(|entry| directory.join(entry.file_name())).collect()
+    };
+    let directories = sent.files.iter().flat_map(|path| path.ancestors().skip(1));
+    let directories: BTreeSet<_> = directories.chain([Path::new("")]).collect();
+    let named = directories.into_iter().flat_map(entries).filter(|path| by_name(path).is_some());
+    let named = named.flat_map(|path| entries(&path).into_iter().chain([path]));
     let links = named.map(|path| sent.source.join(path)).filter(|path| path.is_symlink());
     let paths = links.chain(sent.trusted.iter().cloned());
     let paths = paths.flat_map(|path| names::trail(&path));
     paths.filter(|path| path.starts_with(&sent.source)).collect()
+}
+
+/// Only more lines at the end, none of them an exception, are sure to ignore no less.
+fn may_stop_ignoring(path: &Path, old: &Option<Version>, new: &Option<Version>) -> bool {
+    let name = path.file_name().unwrap_or_default();
+    if !names::readings(name).into_iter().any(|name| name == ".gitignore") {
+        return false;
+    }
+    let Some(new) = new.as_ref().filter(|new| new.kind != Kind::Link) else { return true };
+    let old = old.as_ref().map_or(&[][..], |old| &old.content);
+    let Some(added) = new.content.strip_prefix(old) else { return true };
+    let extends_a_line = !old.is_empty() && !old.ends_with(b"\n") && !added.starts_with(b"\n");
+    extends_a_line || added.contains(&b'!')
 }
 
 fn may_lead_out(sent: &Sent, path: &Path, version: &Version) -> bool {

@@ -21,6 +21,8 @@ const MAX_NESTING: usize = 16;
 pub struct Sent {
     /// The user's directory, as a canonical path.
     pub source: PathBuf,
+    /// From the top of the repository that it lies in, if any.
+    pub prefix: PathBuf,
     scratch: TempDir,
     /// The files and links, without those of any `.git`.
     pub files: BTreeSet<PathBuf>,
@@ -40,6 +42,7 @@ impl Sent {
         let mut sent = Self {
             source: source.canonicalize()?,
             scratch: scratch.context("cannot make a temporary directory; set TMPDIR")?,
+            prefix: PathBuf::new(),
             files: BTreeSet::new(),
             scopes: Vec::new(),
             trusted: Vec::new(),
@@ -79,9 +82,10 @@ impl Sent {
     }
 
     /// A directory that its repository ignores as a whole is no part of it.
-    async fn outermost(&self) -> Result<Option<Repository>> {
+    async fn outermost(&mut self) -> Result<Option<Repository>> {
         let Some(repository) = Repository::around(&self.source).await? else { return Ok(None) };
         let Repository { top, prefix, .. } = &repository;
+        self.prefix.clone_from(prefix);
         if prefix == Path::new("") {
             return Ok(Some(repository));
         }
@@ -107,12 +111,24 @@ impl Sent {
         let Repository { top, prefix, .. } = repository;
         let (excludes, shared) = repository.excludes()?;
         let history = History::begin(repository, self.scratch(&self.scopes.len().to_string()))?;
-        let list = ["ls-files", "--cached", "--others", "--exclude-standard", "-z"];
-        let listing = excludes.git(history.git_dir())?.on(top, prefix).args(list).run().await?;
-        let paths: BTreeSet<PathBuf> =
-            git::items(&listing).map(|name| git::path(name).components().collect()).collect();
-
+        let list = async |kind| -> Result<BTreeSet<PathBuf>> {
+            let list = ["ls-files", kind, "--exclude-standard", "-z"];
+            let listing = excludes.git(history.git_dir())?.on(top, prefix).args(list).run().await?;
+            Ok(git::items(&listing).map(|name| git::path(name).components().collect()).collect())
+        };
         let (directory, mut nested) = (self.source.join(at), Vec::new());
+        let (mut paths, untracked) = (list("--cached").await?, list("--others").await?);
+        // Git lists a bare repository file by file, with the credentials in its configuration.
+        let parents: BTreeSet<_> =
+            untracked.iter().flat_map(|path| path.ancestors().skip(1)).collect();
+        let bare: Vec<_> =
+            parents.into_iter().filter(|path| is_git_dir(&directory.join(path))).collect();
+        for path in &bare {
+            note("warning", format!("skipped {}: it is git's own", at.join(path).display()));
+        }
+        paths.extend(
+            untracked.iter().filter(|path| !bare.iter().any(|top| path.starts_with(top))).cloned(),
+        );
         // A git directory can have any name, and lie in its own working tree.
         let is_private = |path: &Path| {
             [&repository.git_dir, &repository.common_dir].iter().any(|own| path.starts_with(own))

@@ -99,6 +99,7 @@ async fn no_credential_stash_or_ignored_file_is_sent() {
         echo SECRET > .git/hooks/pre-push; echo SECRET >> a; git stash -qm SECRET
         git commit -q --allow-empty -m SECRET; git reset -q HEAD~
         git clone -q . n; git -C n config http.extraHeader SECRET
+        git init -q --bare mirror; git -C mirror config http.extraHeader SECRET
         mkdir ../out; echo SECRET > ../out/b; rm -r sub; ln -s ../out sub
         git config core.excludesFile $PWD/../out/b; ln -sf ../../../out/b .git/info/exclude";
     for directory in ["r", "."] {
@@ -144,6 +145,8 @@ async fn a_part_of_a_repository_is_sent_alone() {
 
     let (_top, sent) = send("mkdir d.log; touch d.log/i.log", "r/d.log").await;
     assert_eq!(names(&sent), ["i.log"]);
+    let text = patch::render(&sent, &[change(&sent, "i.log", file("new\n"))]).await.unwrap();
+    assert!(text.starts_with(b"diff --git a/d.log/i.log "));
 }
 
 #[tokio::test]
@@ -209,7 +212,9 @@ async fn sensitive_changes_are_found_by_what_they_do() {
     let script = "git config core.hooksPath tools/hooks; git config include.path ../shared.cfg
         ln -s hop .envrc; ln -s env/real hop
         ln -s ../../check.sh .git/hooks/pre-commit; ln -s /etc away
-        touch .gitattributes";
+        touch .gitattributes; mkdir conf; git config -f conf/a include.path b
+        git config --add include.path ../conf/a; echo sub/.envrc >> .git/info/exclude
+        ln -s ../loaded sub/.envrc";
     let (_top, sent) = send(script, "r").await;
     let link = |target| version(Kind::Link, target);
     for (path, new, expected) in [
@@ -222,6 +227,11 @@ async fn sensitive_changes_are_found_by_what_they_do() {
         ("tools/hooks/pre-push", file(""), true),
         ("tools", link("sub"), true),
         ("shared.cfg", file(""), true),
+        ("conf/b", file(""), true),
+        ("loaded", file(""), true),
+        (".gitignore", file("*.log\n!i.log\n"), true),
+        (".gitignore", file(""), true),
+        (".gitignore", file("*.log\nbuild\n"), false),
         ("env/real", file(""), true),
         ("hop", link("a"), true),
         ("check.sh", file(""), true),
