@@ -1,6 +1,7 @@
 //! The `blastwall` binary.
 //! No thread or runtime exists before a command is dispatched, because `serve` forks.
 
+mod ci;
 mod client;
 mod commands;
 mod connection;
@@ -8,6 +9,7 @@ mod console;
 mod doctor;
 mod failure;
 mod held;
+mod image;
 mod options;
 mod output_file;
 mod plan;
@@ -113,13 +115,31 @@ enum Command {
     Approval(approval::Args),
     /// Make, list and revoke API keys
     Key(key::Args),
+    /// Build, list and delete templates
+    Template(Box<commands::template::Args>),
+    /// Test a commit or a directory as its blastwall.toml says
+    Ci(Box<commands::ci::Args>),
+    /// List, follow and cancel runs, and fetch their artifacts
+    Runs(Box<commands::runs::Args>),
+    /// Make, change, suspend and delete tenants
+    Tenant(Box<commands::tenant::Args>),
+    /// List, follow, export and verify the audit log
+    Audit(Box<commands::audit::Args>),
+    /// Show what tenants have used
+    Usage(Box<commands::usage::Args>),
+    /// Stop taking new work, and wait for the old
+    Drain(Box<commands::drain::Args>),
+    /// Copy the state directory while the daemon runs
+    Backup(Box<commands::backup::Args>),
+    /// Fill an empty state directory from a backup
+    Restore(Box<commands::restore::Args>),
 }
 
 fn main() -> ExitCode {
     // These pass on a command's own exit code, so their failures must not look like one.
     let wraps_command = std::env::args_os()
         .nth(1)
-        .is_some_and(|name| name == "run" || name == "exec" || name == "shell");
+        .is_some_and(|name| ["run", "exec", "shell", "ci"].iter().any(|known| name == *known));
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {
@@ -173,6 +193,15 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Secret(args) => block_on(secret::main(args)),
         Command::Approval(args) => block_on(approval::main(args)),
         Command::Key(args) => block_on(key::main(args)),
+        Command::Template(args) => block_on(commands::template::main(*args)),
+        Command::Ci(args) => block_on(commands::ci::main(*args)),
+        Command::Runs(args) => block_on(commands::runs::main(*args)),
+        Command::Tenant(args) => block_on(commands::tenant::main(*args)),
+        Command::Audit(args) => block_on(commands::audit::main(*args)),
+        Command::Usage(args) => block_on(commands::usage::main(*args)),
+        Command::Drain(args) => block_on(commands::drain::main(*args)),
+        Command::Backup(args) => block_on(commands::backup::main(*args)),
+        Command::Restore(args) => block_on(commands::restore::main(*args)),
     }
 }
 

@@ -3,6 +3,9 @@
 //! This crate serves the `blastwall` binary and its benchmarks, and is no interface for others.
 
 pub mod api;
+mod audit;
+pub mod backup;
+mod build;
 pub mod commands;
 pub mod config;
 pub mod doctor;
@@ -13,15 +16,18 @@ pub mod host;
 pub mod id;
 mod journal;
 mod limits;
+mod logbook;
 pub mod machine;
 mod metrics;
 mod net;
 mod pool;
+mod run;
 mod sandbox;
 pub mod serve;
 pub mod snapshot;
 pub mod store;
 mod sys;
+mod telemetry;
 mod template;
 mod trust;
 mod vault;

@@ -31,6 +31,7 @@ _log_offsets = {}
 def pytest_addoption(parser):
     meaning = "run only the tests that use the shared daemon, or only the others"
     parser.addoption("--part", choices=["shared", "own"], help=meaning)
+    parser.addoption("--thorough", action="store_true", help="run heavy tests in the lab too")
 
 
 def pytest_sessionstart():
@@ -49,7 +50,8 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         part = "shared" if "daemon" in item.fixturenames else "own"
         on_this_vmm = all(marker.args == (tier.VMM,) for marker in item.iter_markers("vmm"))
-        return on_this_vmm and config.getoption("part") in (None, part)
+        left_out = tier.LAB and item.get_closest_marker("heavy") and not config.getoption("thorough")
+        return on_this_vmm and not left_out and config.getoption("part") in (None, part)
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = sorted(filter(wanted, items), key=lambda x: not x.get_closest_marker("first"))

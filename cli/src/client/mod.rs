@@ -6,6 +6,7 @@ mod policies;
 mod processes;
 mod sandboxes;
 mod socket;
+mod uploads;
 
 pub use lines::{Lines, unless_silent};
 pub use output::Output;

@@ -1,9 +1,13 @@
 //! The client commands. Each has its `Args`, and a `main` that returns the exit code.
 
 pub mod approval;
+pub mod audit;
+pub mod backup;
 mod check;
+pub mod ci;
 pub mod cp;
 pub mod create;
+pub mod drain;
 pub mod events;
 pub mod exec;
 pub mod files;
@@ -23,10 +27,15 @@ pub mod ps;
 pub mod receipt;
 mod records;
 mod rescue;
+pub mod restore;
 pub mod rm;
 pub mod run;
+pub mod runs;
 pub mod secret;
 pub mod shell;
 pub mod snapshot;
 pub mod stdin;
+pub mod template;
+pub mod tenant;
+pub mod usage;
 mod watch;

@@ -1,6 +1,7 @@
 //! The REST API: a thin adapter from HTTP to the sandbox service.
 
 mod approvals;
+mod audit;
 mod auth;
 mod cors;
 mod events;
@@ -11,19 +12,24 @@ mod keys;
 mod lifecycle;
 mod ndjson;
 mod observe;
+mod operation;
 mod policies;
 mod ports;
 mod previews;
 mod problem;
 mod processes;
 mod relay;
+mod runs;
 mod sandboxes;
 mod secrets;
 mod server;
 mod snapshots;
 mod sockets;
 mod spec;
+mod templates;
+mod tenants;
 mod tickets;
+mod uploads;
 
 pub use previews::router as preview_router;
 pub use server::serve;
@@ -37,10 +43,14 @@ use axum::middleware::{from_fn, from_fn_with_state};
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 
+use crate::build::Builds;
+use crate::run::Runs;
 use crate::sandbox::Service;
 
 pub struct Api {
     pub service: Arc<Service>,
+    pub builds: Arc<Builds>,
+    pub runs: Arc<Runs>,
     pub tickets: Tickets,
     /// A preview's URL, with `*` for its token.
     pub preview_url: String,
@@ -66,6 +76,12 @@ fn guarded() -> OpenApiRouter<Shared> {
         secrets::routes(),
         policies::routes(),
         approvals::routes(),
+        uploads::routes(),
+        templates::routes(),
+        runs::routes(),
+        tenants::routes(),
+        audit::routes(),
+        operation::routes(),
     ];
     groups.into_iter().fold(health::guarded(), OpenApiRouter::merge)
 }
@@ -78,6 +94,7 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
 pub fn router(api: Shared) -> anyhow::Result<Router> {
     let guarded = Router::from(guarded()).merge(ports::routes());
     let mut router = guarded
+        .route_layer(from_fn_with_state(api.clone(), audit::record))
         .route_layer(from_fn_with_state(api.clone(), auth::require_key))
         .merge(health::open())
         .fallback(problem::no_route)

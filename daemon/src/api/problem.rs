@@ -83,6 +83,11 @@ impl From<Error> for Problem {
             Error::TemplateNotFound { known, .. } => {
                 (S::NOT_FOUND, "template_not_found", Some(format!("these exist: {known}")))
             }
+            Error::TemplateFailed(_) => (S::CONFLICT, "template_failed", None),
+            Error::UploadNotFound(_) => (S::NOT_FOUND, "upload_not_found", text("upload it again")),
+            Error::TooLarge(_) => (S::PAYLOAD_TOO_LARGE, "too_large", None),
+            Error::TooMany(_) => (S::TOO_MANY_REQUESTS, "too_many", None),
+            Error::Draining => (S::SERVICE_UNAVAILABLE, "draining", None),
             Error::SandboxNotFound(_) => (
                 S::NOT_FOUND,
                 "sandbox_not_found",

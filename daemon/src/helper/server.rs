@@ -31,7 +31,7 @@ struct Machines {
 }
 
 /// Serves until the API process is gone, and finishes the requests under way.
-pub fn run(socket: OwnedFd, layout: Layout) -> anyhow::Result<()> {
+pub fn run(socket: OwnedFd, layout: Layout, _image_dir: std::path::PathBuf) -> anyhow::Result<()> {
     // A terminal's Ctrl-C must reach neither the helper nor the VMMs.
     rustix::process::setsid()?;
     // The jailer exits and leaves Firecracker behind, which must be reaped here.

@@ -181,6 +181,10 @@ impl Image {
     }
 }
 
+pub fn build_all(cache: &Path) -> anyhow::Result<()> {
+    [KERNEL, BASE].iter().try_for_each(|recipe| recipe.ensure(cache, &[]).map(drop))
+}
+
 /// Builds what is missing, and puts the `base` template's files among the blobs.
 pub fn base_guest(cache: &Path, layout: &Layout, agent: &[u8]) -> anyhow::Result<GuestImage> {
     ensure!(agent.starts_with(b"\x7fELF"), "the guest agent is not a Linux program");

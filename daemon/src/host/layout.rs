@@ -65,6 +65,22 @@ impl DataDir {
     pub fn sandboxes(&self) -> PathBuf {
         self.0.join("sandboxes")
     }
+
+    pub fn uploads(&self) -> PathBuf {
+        self.0.join("uploads")
+    }
+
+    pub fn builds(&self) -> PathBuf {
+        self.0.join("builds")
+    }
+
+    pub fn layers(&self) -> PathBuf {
+        self.0.join("layers")
+    }
+
+    pub fn runs(&self) -> PathBuf {
+        self.0.join("runs")
+    }
 }
 
 impl Layout {
@@ -108,6 +124,7 @@ impl Layout {
         make(data.0.clone(), 0o750, 0, user)?;
         [data.database(), data.blobs(), data.machines(), data.sandboxes()]
             .into_iter()
+            .chain([data.uploads(), data.builds(), data.layers(), data.runs()])
             .try_for_each(|dir| make(dir, 0o700, user, user))
     }
 

@@ -33,6 +33,10 @@ pub struct Journals {
 }
 
 impl Journals {
+    pub fn start_audited(store: Store, _audit: Arc<crate::audit::Audit>) -> Arc<Self> {
+        Self::start(store)
+    }
+
     pub fn start(store: Store) -> Arc<Self> {
         let (this, flushes) = Self::without_writer(store);
         tokio::spawn(this.clone().write_for_ever(flushes));

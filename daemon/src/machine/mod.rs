@@ -43,7 +43,7 @@ pub struct Machines {
     pub platform: Platform,
     pub blobs: Arc<Blobs>,
     pub foreground: Foreground,
-    helper: Helper,
+    pub helper: Helper,
     dir: PathBuf,
     /// The digests of the VMM builds in the state directory.
     builds: HashSet<String>,

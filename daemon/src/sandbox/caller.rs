@@ -6,6 +6,7 @@ use blastwall_protocol::rest::Policy;
 pub use blastwall_protocol::rest::Scope;
 
 use super::{Error, Result};
+use crate::id::Id;
 
 #[derive(Clone, Debug)]
 pub struct Caller {
@@ -15,13 +16,23 @@ pub struct Caller {
     pub scopes: BTreeSet<Scope>,
     /// The secrets that it may attach without the `secrets` scope.
     pub secrets: BTreeSet<String>,
+    /// The run or build that acts for the key.
+    pub work: Option<Id>,
 }
 
 impl Caller {
     /// The holder of `admin.key`.
     pub fn admin(tenant: &str) -> Self {
         let (scopes, secrets) = ([Scope::Operator].into(), BTreeSet::new());
-        Self { tenant: tenant.into(), key: "admin".into(), scopes, secrets }
+        Self { tenant: tenant.into(), key: "admin".into(), scopes, secrets, work: None }
+    }
+
+    /// For a run or a build, which handles sandboxes of its own under the key's ceiling and quota.
+    pub fn for_work(&self, work: Id) -> Self {
+        let mut caller = self.clone();
+        caller.scopes.extend([Scope::Read, Scope::Use, Scope::Sandboxes, Scope::Policy]);
+        caller.work = Some(work);
+        caller
     }
 
     pub fn has(&self, scope: Scope) -> bool {

@@ -19,7 +19,7 @@ use crate::machine::Restore;
 use crate::metrics::{METRICS, label};
 use crate::pool::{Fresh, Room};
 use crate::store::{Deadline, ProcessRecord, RECORD_VERSION, SandboxRecord, Settings};
-use crate::template::{self, Variant};
+use crate::template::Variant;
 use crate::{fault, limits};
 
 /// A sandbox that has all it needs but a record.
@@ -47,10 +47,12 @@ impl Service {
         once: Option<Idempotency>,
     ) -> Result<rest::Sandbox> {
         caller.need(Scope::Sandboxes)?;
+        self.refuse_if_draining(caller)?;
         let began = Instant::now();
         let chosen =
             self.chosen_policy(caller, request.policy.take(), request.policy_name.as_deref());
         let mut settings = self.settings(&request, chosen.await?.unwrap_or_default())?;
+        settings.work = caller.work;
         let policy = self.compile(&settings.policy)?;
         let wait = self.wait(request.wait_seconds)?;
         let reserved = self.reserve(caller, once, 1).await?;
@@ -60,7 +62,10 @@ impl Service {
         }
         self.authorise(caller, &settings.policy, &Policy::default())?;
         let (origin, shape, disk_mib) = match &request.snapshot_id {
-            None => self.template_origin(&request)?,
+            None => {
+                let (variant, shape, disk_mib) = self.template_origin(caller, &request).await?;
+                (Origin::Template(variant), shape, disk_mib)
+            }
             Some(reference) => {
                 self.snapshot_origin(caller, reference, &request, &mut settings).await?
             }
@@ -108,24 +113,8 @@ impl Service {
             env: request.env.clone(),
             labels: request.labels.clone(),
             policy,
+            work: None,
         })
-    }
-
-    fn template_origin(&self, request: &CreateSandbox) -> Result<(Origin, Shape, u32)> {
-        check::require(!request.boot, || "`boot` needs `snapshot_id`".into())?;
-        let config = &self.config;
-        let shape = config.shape(request.vcpus, request.memory_mib).map_err(Error::Invalid)?;
-        let disk_mib = config
-            .shapes
-            .check_disk(request.disk_mib.unwrap_or(config.defaults.disk_mib))
-            .map_err(Error::Invalid)?;
-        let name = request.template.as_deref().unwrap_or(template::BASE);
-        let missing = || Error::TemplateNotFound {
-            name: check::excerpt(name),
-            known: self.templates.names().join(", "),
-        };
-        let variant = self.templates.variant(name, shape, disk_mib).ok_or_else(missing)?;
-        Ok((Origin::Template(variant), shape, disk_mib))
     }
 
     /// The snapshot gives the size and the variables. It gives no policy: that is never implied.

@@ -45,6 +45,19 @@ pub enum Error {
     CommandNotApproved(String),
     #[error("template `{name}` does not exist")]
     TemplateNotFound { name: String, known: String },
+    /// The template's own doing: it does not boot, or a command of its own fails.
+    #[error("{0}")]
+    TemplateFailed(String),
+    #[error("upload `{0}` does not exist, or has expired")]
+    UploadNotFound(String),
+    /// Names the limit.
+    #[error("{0}")]
+    TooLarge(String),
+    /// Names the limit, which waiting may cure.
+    #[error("{0}")]
+    TooMany(String),
+    #[error("the daemon is draining, and starts nothing new")]
+    Draining,
     #[error("sandbox `{0}` does not exist")]
     SandboxNotFound(String),
     #[error("process `{0}` does not exist in this sandbox")]

@@ -21,6 +21,7 @@ impl Service {
         once: Option<Idempotency>,
     ) -> Result<Vec<Result<rest::Sandbox>>> {
         caller.need(Scope::Sandboxes)?;
+        self.refuse_if_draining(caller)?;
         let count = match (request.count, &request.children) {
             (Some(_), Some(_)) => {
                 return Err(Error::Invalid("give either `count` or `children`".into()));

@@ -34,7 +34,7 @@ pub struct Reserved {
 pub struct Turn(InFlight, Name);
 
 impl Service {
-    pub(super) async fn reserve(
+    pub async fn reserve(
         &self,
         caller: &Caller,
         once: Option<Idempotency>,
@@ -56,7 +56,7 @@ impl Service {
     }
 
     /// Waits until no other change to this kind of the tenant's objects is under way.
-    pub(super) async fn turn_for(&self, kind: &str, tenant: &str) -> Turn {
+    pub async fn turn_for(&self, kind: &str, tenant: &str) -> Turn {
         // No idempotency key holds a NUL.
         self.in_flight.turn((tenant.into(), format!("\0{kind}"))).await
     }

@@ -20,13 +20,18 @@ impl Keys {
         self.0.read().get(&sha256(key.as_bytes())).cloned()
     }
 
+    /// By the key's id, for work that outlasts its request. `None` once the key no longer works.
+    pub fn by_id(&self, id: &str) -> Option<Caller> {
+        self.0.read().values().find(|holder| holder.key == id).cloned()
+    }
+
     pub fn is_revoked(&self, caller: &Caller) -> bool {
         !self.0.read().values().any(|holder| holder.key == caller.key)
     }
 
     fn admit(&self, record: KeyRecord) {
         let KeyRecord { id, tenant, hash, scopes, secrets, .. } = record;
-        self.0.write().insert(hash, Caller { tenant, key: id.into(), scopes, secrets });
+        self.0.write().insert(hash, Caller { tenant, key: id.into(), scopes, secrets, work: None });
     }
 }
 

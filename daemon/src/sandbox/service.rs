@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use blastwall_protocol::guest::{Reply, Request};
 use blastwall_protocol::rest::{self, Cause, EndReason, Ended, Page, State};
@@ -21,6 +22,7 @@ use super::owner::{self, Owner};
 use super::policy::Compiled;
 use super::secrets::Shelf;
 use super::{Caller, Error, Result, Scope, check, view};
+use crate::audit::Audit;
 use crate::config::Config;
 use crate::egress::Egress;
 use crate::id::Id;
@@ -42,6 +44,8 @@ pub struct Parts {
     pub pool: Arc<Pool>,
     pub egress: Arc<Egress>,
     pub vault: Vault,
+    pub audit: Arc<Audit>,
+    pub uploads: super::Uploads,
     pub webhook: Option<Webhook>,
     /// Holds a directory for each sandbox that has something to keep.
     pub dir: PathBuf,
@@ -56,7 +60,9 @@ pub struct Service {
     pub(super) journals: Arc<Journals>,
     live: Mutex<HashMap<Id, Arc<Sandbox>>>,
     changes: TaskTracker,
-    pub(super) closing: CancellationToken,
+    pub closing: CancellationToken,
+    /// While set, no sandbox, run or build is started for a client.
+    pub draining: AtomicBool,
 }
 
 impl std::ops::Deref for Service {
@@ -106,7 +112,7 @@ impl Service {
     pub fn new(parts: Parts) -> Arc<Self> {
         Arc::new(Self {
             capacity: Capacity::new(&parts.config.capacity),
-            journals: Journals::start(parts.store.clone()),
+            journals: Journals::start_audited(parts.store.clone(), parts.audit.clone()),
             parts,
             keys: Keys::default(),
             secrets: Shelf::default(),
@@ -114,11 +120,18 @@ impl Service {
             live: Mutex::default(),
             changes: TaskTracker::new(),
             closing: CancellationToken::new(),
+            draining: AtomicBool::new(false),
         })
     }
 
+    /// Runs and builds that are under way go on making sandboxes.
+    pub fn refuse_if_draining(&self, caller: &Caller) -> Result<()> {
+        let refused = caller.work.is_none() && self.draining.load(Ordering::Relaxed);
+        if refused { Err(Error::Draining) } else { Ok(()) }
+    }
+
     /// Runs a change to its end even if the caller leaves.
-    pub(super) async fn detach<T: Send + 'static>(
+    pub async fn detach<T: Send + 'static>(
         &self,
         change: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {

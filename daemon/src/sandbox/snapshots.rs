@@ -42,6 +42,7 @@ impl Service {
             return Err(Error::SnapshotNameTaken(name.clone()));
         }
         let (this, sandbox) = (self.clone(), found.live()?);
+        let internal = caller.work.is_some() && name.is_none();
         self.detach(async move {
             let _reserved = reserved;
             let env = sandbox.record.borrow().settings.env.clone();
@@ -61,6 +62,7 @@ impl Service {
                 manifest,
                 env,
                 processes,
+                internal,
             };
             if !this.store.add_snapshot(&record).await? {
                 return Err(Error::SnapshotNameTaken(record.name.unwrap_or_default()));

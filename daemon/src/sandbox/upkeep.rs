@@ -39,6 +39,7 @@ impl Service {
             Ok(blobs.map(|(_, blob)| blob.id.clone()).collect::<HashSet<_>>())
         };
         self.machines.blobs.collect(stored).await?;
+        self.uploads.expire();
         self.collect_secrets().await?;
         self.store.forget_previews(Utc::now()).await?;
         let cutoff = Utc::now() - TimeDelta::seconds(self.config.retention.ended_seconds as i64);

@@ -7,7 +7,6 @@ pub use split::{Unprivileged, split};
 pub(crate) use wire::assemble;
 
 use std::convert::Infallible;
-use std::io::IsTerminal;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -15,12 +14,15 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::EnvFilter;
 
 use crate::api::{self, Api};
+use crate::build::Builds;
 use crate::config::{Config, OnShutdown};
 use crate::host::images;
+use crate::host::layout::DataDir;
+use crate::run::Runs;
 use crate::sandbox::Service;
+use crate::telemetry;
 
 /// Past this, what is unfinished is left to the next daemon, as after a crash.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(60);
@@ -35,7 +37,7 @@ pub enum Mode {
 
 /// Needs root and a process without threads. Returns only on failure; otherwise exits.
 pub fn run(mut config: Config, agent: &[u8], mode: Mode) -> anyhow::Result<Infallible> {
-    init_logging(mode);
+    telemetry::start_logs(&config, mode == Mode::Private);
     if mode == Mode::Private {
         config.listen.set_port(0);
         config.listen.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
@@ -52,9 +54,7 @@ pub fn run(mut config: Config, agent: &[u8], mode: Mode) -> anyhow::Result<Infal
 /// Builds the guest images, so that a first start need not.
 pub fn build_images(config: &Config) -> anyhow::Result<()> {
     split::require_root()?;
-    [images::KERNEL, images::BASE]
-        .iter()
-        .try_for_each(|recipe| recipe.ensure(&config.image_dir(), &[]).map(drop))
+    images::build_all(&config.image_dir())
 }
 
 async fn serve(mut unprivileged: Unprivileged, mode: Mode) -> anyhow::Result<()> {
@@ -63,9 +63,15 @@ async fn serve(mut unprivileged: Unprivileged, mode: Mode) -> anyhow::Result<()>
     let listeners = std::mem::take(&mut unprivileged.listeners);
     let (url, admin_key) = (unprivileged.url.clone(), std::mem::take(&mut unprivileged.admin_key));
     let preview_url = unprivileged.preview_url.clone();
+    let (data, roots) = (DataDir(unprivileged.data.0.clone()), unprivileged.roots.clone());
+    telemetry::start_traces(&unprivileged.config, &roots)?;
     let (service, helper, _locks) = assemble(unprivileged).await?;
     service.load_keys(&admin_key).await?;
+    let builds = Builds::open(service.clone(), &data, &roots).await?;
+    let runs = Runs::open(service.clone(), builds.clone(), &data).await?;
     let api = Arc::new(Api {
+        builds,
+        runs,
         service: service.clone(),
         tickets: Default::default(),
         preview_url,
@@ -102,7 +108,13 @@ async fn serve(mut unprivileged: Unprivileged, mode: Mode) -> anyhow::Result<()>
     let drain =
         service.config.on_shutdown == OnShutdown::Drain && outcome.is_ok() && mode == Mode::Service;
     tracing::info!(drain, "shutting down");
-    if tokio::time::timeout(SHUTDOWN_PATIENCE, service.shut_down(drain)).await.is_err() {
+    let shut_down = async {
+        tokio::join!(api.runs.shut_down(), api.builds.shut_down());
+        service.shut_down(drain).await;
+        service.audit.shut_down().await;
+        telemetry::shut_down().await;
+    };
+    if tokio::time::timeout(SHUTDOWN_PATIENCE, shut_down).await.is_err() {
         tracing::warn!("some work did not finish in time; the next start will clean up after it");
     }
     outcome
@@ -121,25 +133,4 @@ async fn serve_one_client(
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
     Ok(())
-}
-
-fn init_logging(mode: Mode) {
-    let default = if mode == Mode::Private {
-        "warn,progress=info"
-    } else {
-        "warn,progress=info,blastwall=info"
-    };
-    // Both complain about what is harmless here: newer kernels' attributes, and a slow disk.
-    let default = format!("{default},netlink_packet_route=error,sqlx=error");
-    let filter = EnvFilter::try_from_env("BLASTWALL_LOG").unwrap_or_else(|_| default.into());
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
-    // A client that has gone takes the pipe to standard error with it.
-    let logs = logs
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .log_internal_errors(false);
-    match mode {
-        Mode::Service => logs.init(),
-        Mode::Private => logs.without_time().with_level(false).init(),
-    }
 }

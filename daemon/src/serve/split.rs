@@ -83,16 +83,13 @@ pub fn split(mut config: Config, agent: &[u8]) -> anyhow::Result<Unprivileged> {
         .map(std::fs::read)
         .transpose()
         .context("cannot read `guest.agent`")?;
-    let base = images::base_guest(
-        &std::path::absolute(config.image_dir())?,
-        &layout,
-        own_agent.as_deref().unwrap_or(agent),
-    )?;
+    let image_dir = std::path::absolute(config.image_dir())?;
+    let base = images::base_guest(&image_dir, &layout, own_agent.as_deref().unwrap_or(agent))?;
 
     let (ours, theirs) = helper::socket_pair()?;
     if sys::fork()?.is_none() {
         drop((ours, listeners, daemon_lock));
-        let outcome = helper::run(theirs, layout)
+        let outcome = helper::run(theirs, layout, image_dir)
             .inspect_err(|error| tracing::error!("the root helper failed: {error:#}"));
         std::process::exit(outcome.is_err().into());
     }

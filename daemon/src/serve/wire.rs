@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use super::Unprivileged;
+use crate::audit::Audit;
 use crate::helper::Helper;
 use crate::host::layout::{DaemonLock, HelperLock};
 use crate::machine::Machines;
 use crate::pool::Pool;
-use crate::sandbox::{Parts, Service};
+use crate::sandbox::{Parts, Service, Uploads};
 use crate::snapshot::Blobs;
 use crate::store::Store;
 use crate::template::Templates;
@@ -32,16 +33,13 @@ pub async fn assemble(
         given.platform,
         given.builds,
     )?;
-    let templates = Templates::open(
-        machines.clone(),
-        store.clone(),
-        given.base,
-        trusted,
-        config.defaults.disk_mib,
-    )
-    .await?;
+    let templates =
+        Templates::open(machines.clone(), store.clone(), given.base, trusted, &config).await?;
     let pool = Pool::new(&config, machines.clone(), templates.clone())?;
+    let audit = Audit::open(&config, store.clone(), &given.vault, &given.roots).await?;
     let service = Service::new(Parts {
+        audit,
+        uploads: Uploads::open(data.uploads())?,
         config,
         store,
         machines,

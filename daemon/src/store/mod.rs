@@ -4,6 +4,8 @@
 //! so that they survive a power failure too; a process's record need not outlast its VM.
 
 mod approvals;
+mod audit;
+mod builds;
 mod idempotency;
 mod journals;
 mod keys;
@@ -11,19 +13,30 @@ mod policies;
 mod previews;
 mod processes;
 mod record;
+mod runs;
 mod sandboxes;
 mod secrets;
 mod snapshots;
+mod steps;
 mod templates;
+mod tenants;
+mod usage;
 
 pub use approvals::{ApprovalFilter, ApprovalRecord};
+pub use audit::*;
+pub use builds::*;
 pub use journals::{EventFilter, EventRecord, JournalBatch};
 pub use keys::KeyRecord;
 pub use policies::PolicyRecord;
 pub use previews::PreviewRecord;
 pub use record::*;
+pub use runs::*;
 pub use sandboxes::SandboxFilter;
 pub use secrets::SecretRecord;
+pub use steps::*;
+pub use templates::*;
+pub use tenants::*;
+pub use usage::*;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;

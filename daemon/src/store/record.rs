@@ -58,6 +58,9 @@ pub struct Settings {
     pub env: BTreeMap<String, String>,
     pub labels: BTreeMap<String, String>,
     pub policy: Policy,
+    /// The run or build that it belongs to, which alone may use or change it.
+    #[serde(default)]
+    pub work: Option<Id>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -113,4 +116,7 @@ pub struct SnapshotRecord {
     pub env: BTreeMap<String, String>,
     /// Describes the processes that were running, which run on in each clone.
     pub processes: Vec<ProcessRecord>,
+    /// Part of a cache: only runs and builds can see it.
+    #[serde(default)]
+    pub internal: bool,
 }

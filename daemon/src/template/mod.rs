@@ -56,7 +56,7 @@ impl Templates {
         store: Store,
         base: GuestImage,
         trusted_pem: String,
-        default_disk_mib: u32,
+        config: &crate::config::Config,
     ) -> anyhow::Result<Arc<Self>> {
         let info = TemplateInfo {
             name: BASE.into(),
@@ -74,7 +74,7 @@ impl Templates {
             machines,
             store,
             trusted_pem,
-            default_disk_mib,
+            default_disk_mib: config.defaults.disk_mib,
             templates,
             snapshots: Mutex::default(),
         }))

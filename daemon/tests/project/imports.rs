@@ -7,18 +7,20 @@ const LAYERS: &[&[&str]] = &[
     &["doctor"],
     &["serve"],
     &["api"],
+    &["backup", "run"],
+    &["build"],
     &["sandbox"],
     &["journal", "pool"],
-    &["template"],
+    &["audit", "template"],
     &["machine"],
     &["vmm"],
-    &["helper", "trust", "webhook"],
+    &["helper", "telemetry", "trust", "webhook"],
     &["net", "store"],
     // These two share types: a manifest names its host, and the host's images are blobs.
     &["host", "snapshot"],
     &["config", "vault"],
     // `config` holds its settings, and it uses nothing else of the daemon.
-    &["commands", "egress", "fault", "id", "limits", "metrics", "sys"],
+    &["commands", "egress", "fault", "id", "limits", "logbook", "metrics", "sys"],
 ];
 const PEERS: [(&str, &str); 2] = [("host", "snapshot"), ("snapshot", "host")];
 

@@ -17,6 +17,12 @@ pub enum Scope {
     Policy,
     /// Change secrets, and attach any of them.
     Secrets,
+    /// Build and delete templates.
+    Templates,
+    /// Start and cancel runs.
+    Runs,
+    /// Start runs that get secrets and write the cache.
+    TrustedRuns,
     /// Approve and deny.
     Approve,
     /// Make and revoke keys that are no wider than this one.

@@ -4,24 +4,36 @@
 //! that a client reads a newer value as, and that the daemon never sends.
 
 mod approval;
+mod audit;
 mod decision;
 mod event;
 mod file;
 mod key;
+mod operation;
 mod policy;
 mod process;
+mod run;
 mod sandbox;
 mod secret;
+mod template;
+mod tenant;
+mod upload;
 
 pub use approval::*;
+pub use audit::*;
 pub use decision::*;
 pub use event::*;
 pub use file::*;
 pub use key::*;
+pub use operation::*;
 pub use policy::*;
 pub use process::*;
+pub use run::*;
 pub use sandbox::*;
 pub use secret::*;
+pub use template::*;
+pub use tenant::*;
+pub use upload::*;
 
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;

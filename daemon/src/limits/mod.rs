@@ -1,5 +1,17 @@
 //! The limits on what a client may ask for. `docs/api.md` lists them.
 
+mod audit;
+mod dockerfile;
+mod runs;
+mod templates;
+mod tenants;
+
+pub use audit::*;
+pub use dockerfile::*;
+pub use runs::*;
+pub use templates::*;
+pub use tenants::*;
+
 pub const JSON_BODY_BYTES: usize = 4 << 20;
 pub const LABELS: usize = 64;
 pub const LABEL_NAME_BYTES: usize = 128;
@@ -43,3 +55,7 @@ pub const KEPT_APPROVALS: i64 = 1000;
 pub const SUBJECT_BYTES: usize = 256 * 1024;
 /// An answer's comment, and a proposal's reason.
 pub const COMMENT_BYTES: usize = 4096;
+/// For each tenant, at one time.
+pub const UPLOADS: usize = 256;
+/// All of a tenant's uploads together.
+pub const UPLOAD_BYTES: u64 = 32 << 30;

@@ -1,5 +1,13 @@
 //! The daemon's configuration: flags over variables over the file over the defaults.
 
+mod audit;
+mod runs;
+mod templates;
+
+pub use audit::*;
+pub use runs::*;
+pub use templates::*;
+
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -39,6 +47,12 @@ pub struct Config {
     pub capacity: Capacity,
     pub retention: Retention,
     pub approvals: Approvals,
+    pub templates: Templates,
+    pub runs: Runs,
+    pub audit: Audit,
+    pub log: Log,
+    pub traces: Traces,
+    pub webhooks: Vec<WebhookTarget>,
     pub pool: BTreeMap<String, Pool>,
     pub egress: egress::Settings,
 }
@@ -160,6 +174,12 @@ impl Default for Config {
             capacity: Capacity::default(),
             retention: Retention::default(),
             approvals: Approvals::default(),
+            templates: Templates::default(),
+            runs: Runs::default(),
+            audit: Audit::default(),
+            log: Log::default(),
+            traces: Traces::default(),
+            webhooks: Vec::new(),
             pool: [("base".into(), Pool { max: Some(8), ..Pool::default() })].into(),
             egress: egress::Settings::default(),
         }
@@ -319,6 +339,9 @@ impl Config {
             ensure!(min <= max, "[{table}]: `min` ({min}) is above `max` ({max})");
         }
         self.allowed_origins()?;
+        self.templates.check()?;
+        self.runs.check()?;
+        audit::check(self)?;
         if let Some(pattern) = &self.preview_url {
             let is_origin =
                 pattern.contains("://*.") && origin(&pattern.replacen('*', "a", 1)).is_some();

@@ -1,0 +1,8 @@
+//! `blastwall runs`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub async fn main(_: Args) -> anyhow::Result<u8> {
+    anyhow::bail!("not built yet")
+}

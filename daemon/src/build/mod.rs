@@ -1,0 +1,35 @@
+//! Builds templates.
+
+mod dockerfile;
+
+use std::sync::Arc;
+
+use rustls::pki_types::CertificateDer;
+
+use crate::host::layout::DataDir;
+use crate::sandbox::Service;
+
+pub struct Builds {}
+
+impl Builds {
+    pub async fn open(
+        _: Arc<Service>,
+        _: &DataDir,
+        _roots: &[CertificateDer<'static>],
+    ) -> anyhow::Result<Arc<Self>> {
+        Ok(Arc::new(Self {}))
+    }
+
+    /// Whether any is under way, for a drain or a private daemon to wait for.
+    pub fn busy(&self) -> bool {
+        false
+    }
+
+    /// Stops and removes all that the tenant has here.
+    pub async fn forget_tenant(&self, _tenant: &str) -> anyhow::Result<()> {
+        Ok(())
+    }
+
+    /// Called before the sandbox service shuts down.
+    pub async fn shut_down(&self) {}
+}

@@ -1,0 +1,1 @@
+//! Reads a Dockerfile into the steps of a build.
