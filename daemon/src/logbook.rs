@@ -132,7 +132,7 @@ mod tests {
         }
         drop(book);
         assert_eq!(followed.await.unwrap().unwrap(), [2, 4, 5, 6]);
-        let read: Vec<u32> = Logbook::read(path, 3).try_collect().await.unwrap();
+        let read: Vec<u32> = Logbook::read::<u32>(path, 3).try_collect().await.unwrap();
         assert_eq!(read, [5, 6]);
     }
 }
