@@ -30,6 +30,12 @@ impl Audit {
     ) {
     }
 
+    /// Call it whenever a sandbox's record changes.
+    pub fn meter(&self, _: &crate::store::SandboxRecord) {}
+
+    /// For a sandbox that ran on while no daemon did.
+    pub fn meter_adopted(&self, _: &crate::store::SandboxRecord) {}
+
     /// Takes up the settings that can change while the daemon runs.
     pub fn reload(&self, _: &Config) -> anyhow::Result<()> {
         Ok(())
