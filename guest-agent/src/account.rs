@@ -28,13 +28,23 @@ pub struct Account {
 }
 
 impl Account {
-    /// Takes a name or uid, optionally followed by `:` and a group's name or gid.
+    /// Takes a name or uid, optionally followed by `:` and a group's name or gid. As under Docker,
+    /// a group that is given is the only one.
     pub fn lookup(spec: &str) -> Result<Account, Failure> {
         Self::resolve(spec, &read(PASSWD), &read(GROUP))
     }
 
+    /// The uid and gid that a Dockerfile's `--chown` means, where a lone number stands for both.
+    pub fn owner(spec: &str) -> Result<(u32, u32), Failure> {
+        match parse_id(spec) {
+            Some(id) => Ok((id, id)),
+            None => Self::lookup(spec).map(|account| (account.uid, account.gid)),
+        }
+    }
+
     fn resolve(spec: &str, passwd: &str, group_file: &str) -> Result<Account, Failure> {
         let (user, group) = spec.split_once(':').unwrap_or((spec, ""));
+        let user = if user.is_empty() && !group.is_empty() { "0" } else { user };
         let unknown = |what: &str, name: &str, file: &str| {
             let message = format!("the sandbox has no {what} `{name}` in {file}");
             failure::new(FailureKind::UnknownUser, message)
@@ -55,6 +65,7 @@ impl Account {
                 .ok_or_else(|| unknown("group", group, GROUP))?;
         }
         account.groups = groups(group_file)
+            .filter(|_| group.is_empty())
             .filter(|entry| entry.members.split(',').any(|member| member.trim() == account.name))
             .map(|entry| entry.gid)
             .chain([account.gid])
@@ -67,8 +78,7 @@ impl Account {
     /// As in container runtimes, which images are written for: group 0, and `/` for a home.
     fn unlisted(uid: u32) -> Self {
         let name = if uid == 0 { "root".to_owned() } else { uid.to_string() };
-        let home = if uid == 0 { "/root" } else { "/" };
-        Self { name, uid, gid: 0, groups: vec![], home: home.into(), shell: DEFAULT_SHELL.into() }
+        Self { name, uid, gid: 0, groups: vec![], home: "/".into(), shell: DEFAULT_SHELL.into() }
     }
 }
 
@@ -160,14 +170,15 @@ mod tests {
     }
 
     #[test]
-    fn a_group_replaces_the_primary_one() {
-        assert_eq!(resolve("ada:staff").unwrap().groups, [27, 50]);
+    fn a_group_replaces_all_others() {
+        assert_eq!(resolve("ada:staff").unwrap().groups, [50]);
+        assert_eq!(resolve(":staff").map(|root| (root.uid, root.gid)).unwrap(), (0, 50));
         assert_eq!(resolve("ada:7").unwrap().gid, 7);
     }
 
     #[test]
     fn root_and_numbers_need_no_files() {
-        assert_eq!(Account::resolve("root:root", "", "").unwrap().home, PathBuf::from("/root"));
+        assert_eq!(Account::resolve("root:root", "", "").unwrap().home, PathBuf::from("/"));
         let account = Account::resolve("2345:6", "", "").unwrap();
         assert_eq!((account.name.as_str(), account.uid, account.gid), ("2345", 2345, 6));
     }

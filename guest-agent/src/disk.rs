@@ -15,12 +15,15 @@ use rustix::mount::{MountFlags, mount_remount};
 
 use crate::boot::mounts;
 
+const UPPER: &str = "upper";
 const FLAGS: MountFlags = MountFlags::NOATIME;
 const SIZE_POLL: Duration = Duration::from_millis(1);
 const SIZE_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Disk {
     top: File,
+    /// No guest has booted on it before.
+    pub is_new: bool,
     /// Locked for the whole of a resize.
     device: Mutex<File>,
 }
@@ -30,12 +33,18 @@ impl Disk {
         mounts::mount(device, target, "ext4", FLAGS, c"noinit_itable")?;
         Ok(Self {
             top: File::open(target).context("open the writable filesystem")?,
+            is_new: !Path::new(target).join(UPPER).exists(),
             device: Mutex::new(File::open(device).context("open the writable disk")?),
         })
     }
 
     pub fn path(&self) -> PathBuf {
         format!("/proc/self/fd/{}", self.top.as_raw_fd()).into()
+    }
+
+    /// The overlay's upper layer.
+    pub fn upper(&self) -> PathBuf {
+        self.path().join(UPPER)
     }
 
     pub fn statistics(&self) -> io::Result<StatVfs> {

@@ -9,12 +9,14 @@ use blastwall_protocol::guest::{Channel, Failure, FailureKind, Frame, Identity, 
 use crate::confine::Confiner;
 use crate::disk::Disk;
 use crate::failure::{self, from_io};
+use crate::files::Changes;
 use crate::identity::{self, Renewable};
 use crate::process::{self, Processes};
 use crate::{dial, files, severed, trust, usage};
 
 pub struct Guest {
     pub disk: Disk,
+    pub changes: Arc<Changes>,
     pub renewable: Renewable,
     pub confiner: Arc<Confiner>,
     pub processes: Processes,
@@ -38,7 +40,11 @@ async fn answer(guest: Arc<Guest>, mut channel: Channel, request: Request) {
     let done = |()| Reply::Done;
     let reply = match request {
         Request::Trust { certificates_pem } => {
-            let install = move || trust::install(Path::new("/"), &certificates_pem);
+            let guest = guest.clone();
+            let install = move || {
+                trust::install(Path::new("/"), &certificates_pem)?;
+                guest.changes.mark_own()
+            };
             on_thread("add certificates to the trust store", install).await
         }
         Request::Prepare { unix_nanos, entropy, identity } => {
@@ -79,6 +85,16 @@ async fn answer(guest: Arc<Guest>, mut channel: Channel, request: Request) {
         Request::Resize { process, size } => {
             processes.find(&process).and_then(|process| process.resize(size)).map(done)
         }
+        Request::Disown { process: id } => match processes.find(&id) {
+            Ok(process) => {
+                finish(channel, Ok(Reply::Done)).await;
+                return processes.disown(&id, &process).await;
+            }
+            // It has exited and been released, perhaps by this same request's first try.
+            Err(_) => Ok(Reply::Done),
+        },
+        Request::KillAll => processes.kill_all().await.map(done),
+        Request::Export => return files::export(channel, guest.changes.clone()).await,
         Request::File { user, cwd, path, op, rules } => {
             return files::serve(channel, user, cwd, path, op, guest.confiner.rules(&rules)).await;
         }

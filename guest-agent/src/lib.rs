@@ -13,6 +13,7 @@ mod failure;
 mod files;
 mod identity;
 mod link;
+mod modules;
 mod process;
 mod severed;
 mod sys;
@@ -33,8 +34,11 @@ use crate::dispatch::Guest;
 /// The agent's own files, in memory.
 const RUN_DIRECTORY: &str = "/run/blastwall";
 
-/// Returns only where it refuses to run, and then has changed nothing.
+/// Returns only as the kernel's module loader, or where it refuses to run and has changed nothing.
 pub fn run() -> ExitCode {
+    if let Some(name) = modules::requested() {
+        return if modules::load(&name).is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+    }
     let Some(cmdline) = boot::guest_cmdline() else {
         log(format_args!("fatal: runs only as PID 1 of a kernel started with blastwall.link="));
         return ExitCode::FAILURE;
@@ -54,10 +58,12 @@ fn boot_and_serve(cmdline: &str) -> anyhow::Result<()> {
     let (disk, image) = boot::bring_up(&cmdline)?;
     let confiner = confine::Confiner::new(image, disk.path());
     let renewable = identity::Renewable::install()?;
+    boot::mounts::share_all()?;
+    let changes = Arc::new(files::Changes::new(disk.upper(), disk.is_new));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _entered = runtime.enter();
     let processes = process::Processes::new()?;
-    let guest = Arc::new(Guest { disk, renewable, confiner, processes });
+    let guest = Arc::new(Guest { disk, changes, renewable, confiner, processes });
     let mut channels = link::listen(cmdline.medium)?;
     // A task, unlike the future given to `block_on`, is woken without a system call.
     let accepting = tokio::spawn(async move {

@@ -50,9 +50,50 @@ const LINKS: &str = "etc/ssl/certs";
 const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
 const END: &str = "-----END CERTIFICATE-----";
 
-pub fn install(root: &Path, pem: &str) -> io::Result<()> {
+const ANCHOR_PREFIX: &str = "blastwall-";
+
+/// What [`install`] added to an image, so that an image made from it can do without.
+pub struct Additions {
+    bundles: Vec<PathBuf>,
+    certificates: Vec<String>,
+}
+
+impl Additions {
+    pub fn find(root: &Path) -> Self {
+        let anchors = fs::read_dir(root.join(ANCHORS[0])).into_iter().flatten().flatten();
+        let own = anchors.map(|entry| entry.path()).filter(|path| is_anchor(path));
+        let certificates = own.filter_map(|path| fs::read_to_string(path).ok()).collect();
+        Self { bundles: bundles(root), certificates }
+    }
+
+    /// The contents of `path` without the additions, if it is a bundle. A copy that the image has
+    /// gained since stays.
+    pub fn strip(&self, path: &Path) -> Option<Vec<u8>> {
+        let bundle = self.bundles.iter().find(|bundle| *bundle == path)?;
+        let mut text = fs::read_to_string(bundle).ok()?;
+        for certificate in &self.certificates {
+            if let Some(start) = text.rfind(certificate) {
+                text.replace_range(start..start + certificate.len(), "");
+            }
+        }
+        Some(text.into_bytes())
+    }
+}
+
+/// Whether `path` has the name of a certificate that the agent wrote, or of a link to one.
+pub fn is_anchor(path: &Path) -> bool {
+    let stem = path.file_stem().and_then(|stem| stem.to_str()?.strip_prefix(ANCHOR_PREFIX));
+    path.extension().is_some_and(|extension| extension == "crt" || extension == "pem")
+        && stem.is_some_and(|hash| hash.len() == 16 && u64::from_str_radix(hash, 16).is_ok())
+}
+
+fn bundles(root: &Path) -> Vec<PathBuf> {
     let found = IMAGE_BUNDLES.iter().filter_map(|path| root.join(path).canonicalize().ok());
-    let mut bundles: Vec<PathBuf> = found.filter(|path| path.is_file()).collect();
+    found.filter(|path| path.is_file()).collect()
+}
+
+pub fn install(root: &Path, pem: &str) -> io::Result<()> {
+    let mut bundles = bundles(root);
     if bundles.is_empty() {
         bundles.push(root.join(IMAGE_BUNDLES[0]));
     }
@@ -91,7 +132,7 @@ fn extend(root: &Path, bundle: &Path, pem: &str) -> io::Result<()> {
 fn anchor(root: &Path, certificate: &str) -> io::Result<()> {
     let mut hasher = DefaultHasher::new();
     certificate.hash(&mut hasher);
-    let name = format!("blastwall-{:016x}.crt", hasher.finish());
+    let name = format!("{ANCHOR_PREFIX}{:016x}.crt", hasher.finish());
     // As `update-ca-certificates` would. Debian fills Java's store from these links.
     let link = root.join(LINKS).join(&name).with_extension("pem");
     make_directory(root.join(LINKS))?;
@@ -140,6 +181,17 @@ mod tests {
         }
         assert_eq!(bundle(root.path()), public + &certificate("CCCC"));
         assert_eq!(fs::read_dir(root.path().join(ANCHORS[0])).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn what_was_added_can_be_taken_out_again() {
+        let root = tempfile::tempdir().unwrap();
+        let path = root.path().canonicalize().unwrap().join(IMAGE_BUNDLES[0]);
+        write(&path, certificate("AAAA").as_bytes()).unwrap();
+        install(root.path(), &(certificate("AAAA") + &certificate("CCCC"))).unwrap();
+        let additions = Additions::find(root.path());
+        assert_eq!(additions.strip(&path).unwrap(), certificate("AAAA").as_bytes());
+        assert_eq!(additions.strip(&path.with_extension("pem")), None);
     }
 
     #[test]

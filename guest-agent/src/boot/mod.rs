@@ -5,6 +5,7 @@ mod devices;
 pub mod mounts;
 mod network;
 mod root;
+mod run;
 
 use std::fs::{self, File};
 use std::time::Duration;

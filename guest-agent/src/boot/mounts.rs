@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::Context;
-use rustix::mount::MountFlags;
+use rustix::mount::{MountFlags, MountPropagationFlags, mount_change};
 
 pub const NO_DEVICES: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 pub const INERT: MountFlags = NO_DEVICES.union(MountFlags::NOEXEC);
@@ -36,6 +36,13 @@ pub fn bind_file(source: &Path, target: &str) -> anyhow::Result<()> {
     make_file(Path::new(target))
         .and_then(|()| Ok(rustix::mount::mount_bind(source, target)?))
         .with_context(|| format!("bind {target}"))
+}
+
+/// As systemd leaves a host, which container engines expect. Call it after the agent's last mount,
+/// so that none of those is a peer of another.
+pub fn share_all() -> anyhow::Result<()> {
+    mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC)
+        .context("share the mounts")
 }
 
 /// Follows links to directories, and replaces anything else that is in the way.

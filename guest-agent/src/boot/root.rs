@@ -2,18 +2,17 @@
 //!
 //! Every path in the image is touched only after the move, so its links resolve inside it.
 
-use std::fs::{self, File, Metadata};
-use std::os::unix::fs::{MetadataExt, chown};
-use std::path::{Path, PathBuf};
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+use std::path::Path;
 
 use anyhow::Context;
 use rustix::mount::MountFlags;
 
-use super::mounts::{self, INERT, NO_DEVICES, mount};
-use super::{Cmdline, devices, wait_for};
+use super::mounts::{self, INERT, mount};
+use super::{Cmdline, devices, run, wait_for};
 use crate::disk::Disk;
-
-const RUN_SKELETON_DEPTH: u32 = 4;
+use crate::modules;
 
 pub fn enter(cmdline: &Cmdline) -> anyhow::Result<(Disk, File)> {
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"")?;
@@ -35,10 +34,10 @@ pub fn enter(cmdline: &Cmdline) -> anyhow::Result<(Disk, File)> {
     mount("sysfs", "/sys", "sysfs", INERT, c"")?;
     mount("cgroup2", "/sys/fs/cgroup", "cgroup2", INERT, c"")?;
     devices::mount_dev()?;
-    mount_run()?;
+    run::mount_run()?;
     mounts::make_shared_directory("/tmp")?;
-    let modules = format!("/lib/modules/{}", rustix::system::uname().release().to_string_lossy());
-    mount(&cmdline.modules, &modules, "erofs", MountFlags::RDONLY, c"")?;
+    mount_modules(&cmdline.modules)?;
+    link_mtab().context("make /etc/mtab")?;
     // Container engines keep overlays here, and an overlay cannot be another's upper layer.
     for engine in ["docker", "containers", "containerd"] {
         mounts::bind_directory(&disk.path().join(engine), &format!("/var/lib/{engine}"))?;
@@ -46,38 +45,34 @@ pub fn enter(cmdline: &Cmdline) -> anyhow::Result<(Disk, File)> {
     Ok((disk, image))
 }
 
-/// The initramfs cannot be unmounted or pivoted, so the new root is put on top of it.
+fn mount_modules(device: &Path) -> anyhow::Result<()> {
+    mount(device, modules::DIRECTORY, "erofs", MountFlags::RDONLY, c"")?;
+    modules::become_loader().context("take over the loading of modules")?;
+    // For the image's own `modprobe`. An image without /lib has none, and a build may yet want to
+    // put a link there.
+    if Path::new("/lib").is_dir() {
+        let usual = format!("/lib/modules/{}", rustix::system::uname().release().to_string_lossy());
+        mounts::bind_directory(modules::DIRECTORY.as_ref(), &usual)?;
+    }
+    Ok(())
+}
+
+/// Container engines make this link, so images lack it, or have an empty file in its place.
+fn link_mtab() -> std::io::Result<()> {
+    let path = Path::new("/etc/mtab");
+    match path.symlink_metadata() {
+        Ok(found) if found.is_file() => fs::remove_file(path)?,
+        Ok(_) => return Ok(()),
+        Err(_) => mounts::make_directory("/etc")?,
+    }
+    symlink("/proc/mounts", path)
+}
+
+/// The initramfs cannot be unmounted or pivoted, so the new root is put on top of it. The
+/// kernel then takes it for the namespace's own root: `pivot_root`, `setns` and user namespaces work.
 fn move_into(root: &str) -> rustix::io::Result<()> {
     rustix::process::chdir(root)?;
     rustix::mount::mount_move(".", "/")?;
     rustix::process::chroot(".")?;
     rustix::process::chdir("/")
-}
-
-/// Container images expect the directories that they made in `/run` to be there, with their owners.
-fn mount_run() -> anyhow::Result<()> {
-    let skeleton = directories_under(Path::new("/run"), RUN_SKELETON_DEPTH);
-    mount("tmpfs", "/run", "tmpfs", NO_DEVICES, c"mode=755,size=25%")?;
-    for (path, original) in skeleton {
-        fs::create_dir(&path)
-            .and_then(|()| chown(&path, Some(original.uid()), Some(original.gid())))
-            .and_then(|()| fs::set_permissions(&path, original.permissions()))
-            .with_context(|| format!("make {}", path.display()))?;
-    }
-    mounts::make_shared_directory("/run/lock")?;
-    mounts::make_directory(crate::RUN_DIRECTORY).context("make the agent's directory")
-}
-
-/// Parents come before their children.
-fn directories_under(parent: &Path, depth: u32) -> Vec<(PathBuf, Metadata)> {
-    let mut found = Vec::new();
-    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
-        if let Some(metadata) = entry.metadata().ok().filter(Metadata::is_dir) {
-            found.push((entry.path(), metadata));
-            if depth > 1 {
-                found.extend(directories_under(&entry.path(), depth - 1));
-            }
-        }
-    }
-    found
 }

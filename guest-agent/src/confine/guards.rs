@@ -20,6 +20,7 @@ use seccompiler::{
 use super::namespace::SHARED_MEMORY;
 use super::plan::{Plan, overlaps};
 use super::resolve::open;
+use crate::modules;
 
 /// Enough to install packages and to serve. None reaches past a mount.
 pub const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
@@ -33,24 +34,11 @@ pub const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::NET_RAW)
     .union(CapabilitySet::AUDIT_WRITE);
 
-/// Where `modprobe`, its libraries and its configuration come from.
-const SYSTEM: [&str; 11] = [
-    "/bin",
-    "/etc",
-    "/lib",
-    "/lib64",
-    "/run/modprobe.d",
-    "/sbin",
-    "/usr/bin",
-    "/usr/lib",
-    "/usr/lib64",
-    "/usr/local/lib",
-    "/usr/sbin",
-];
-
-/// The kernel runs `modprobe` unconfined, whenever anyone asks for a feature that is in a module.
+/// The kernel runs its module loader unconfined, whenever anyone asks for a feature that is in a
+/// module. Whoever can write above the loader's directory could put another in its place.
 pub fn stop_module_helper(plan: &Plan) -> io::Result<()> {
-    if SYSTEM.iter().any(|path| overlaps(path.as_ref(), &plan.writable)) {
+    let directory = fs::canonicalize(modules::DIRECTORY).ok();
+    if directory.is_none_or(|directory| overlaps(&directory, &plan.writable)) {
         fs::write("/proc/sys/kernel/modprobe", "\n")?;
     }
     Ok(())

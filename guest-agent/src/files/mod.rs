@@ -4,10 +4,13 @@
 //! kernel decides what the user may do, credentials never reach another request, and a stuck disk
 //! blocks nothing else. Nothing here recurses: a deep tree must not overflow PID 1's stack.
 
+mod changes;
+mod collect;
 mod content;
 mod entries;
 mod pack;
 mod peer;
+mod place;
 mod rules;
 mod temporary;
 #[cfg(test)]
@@ -18,12 +21,15 @@ mod watch;
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use blastwall_protocol::guest::{Channel, Failure, FailureKind, FileOp, GuestPath, Reply};
 use rustix::process::{Gid, Uid, geteuid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, oneshot};
+
+pub use changes::Changes;
 
 use self::peer::Peer;
 use crate::account::Account;
@@ -35,12 +41,34 @@ static THREADS: Semaphore = Semaphore::const_new(1024);
 
 /// Starts `op` on its own thread, which answers on `channel`.
 pub async fn serve(
-    mut channel: Channel,
+    channel: Channel,
     user: String,
     cwd: Option<GuestPath>,
     path: GuestPath,
     op: FileOp,
     rules: Option<Rules>,
+) {
+    let work = move |peer: &mut Peer| {
+        let account = Account::lookup(&user)?;
+        let work = || perform(peer, &account, cwd, &path, op);
+        match &rules {
+            Some(rules) => rules::confined(rules, work),
+            None => work(),
+        }
+    };
+    answer_on_thread(channel, work).await;
+}
+
+pub async fn export(channel: Channel, changes: Arc<Changes>) {
+    let work = move |peer: &mut Peer| {
+        changes.export(peer).map_err(|error| failure::from_io("export the changes", &error))
+    };
+    answer_on_thread(channel, work).await;
+}
+
+async fn answer_on_thread(
+    mut channel: Channel,
+    work: impl FnOnce(&mut Peer) -> Result<Reply, Failure> + Send + 'static,
 ) {
     let (hand_over, handed) = oneshot::channel();
     let runtime = Handle::current();
@@ -50,13 +78,7 @@ pub async fn serve(
             let _slot = slot;
             let Ok(channel) = handed.blocking_recv() else { return };
             let mut peer = Peer::new(channel, runtime);
-            let last = Account::lookup(&user).and_then(|account| {
-                let work = || perform(&mut peer, &account, cwd, &path, op);
-                match &rules {
-                    Some(rules) => rules::confined(rules, work),
-                    None => work(),
-                }
-            });
+            let last = work(&mut peer);
             let _ = peer.send(&last.unwrap_or_else(Reply::Failed));
         })
     });
@@ -107,6 +129,12 @@ fn perform(
         FileOp::Watch { recursive } => ("watch", watch::watch(peer, path, recursive)),
         FileOp::Pack => ("pack", pack::pack(peer, path)),
         FileOp::Unpack => ("unpack into", unpack::unpack(peer, path)),
+        FileOp::Collect => ("copy", collect::collect(peer, path)),
+        FileOp::Place(placement) => {
+            let owner = placement.owner.as_deref().map(Account::owner).transpose()?;
+            let ends_in_slash = given.0.ends_with(b"/");
+            ("copy to", place::place(peer, path, ends_in_slash, &placement, owner))
+        }
     };
     outcome.map_err(|error| failure::from_io(format_args!("{verb} {}", path.display()), &error))
 }

@@ -24,8 +24,7 @@ pub fn pack(peer: &mut Peer, path: &Path) -> io::Result<Reply> {
         return Err(invalid("it is neither a directory nor a regular file"));
     }
     peer.send(&Reply::Entry(Describer::default().describe(path, &metadata)))?;
-    let tar = Builder::new(BufWriter::with_capacity(MAX_DATA, peer));
-    let mut packer = Packer { tar, first_names: HashMap::new() };
+    let mut packer = Packer::new(peer);
     if metadata.is_dir() {
         tree::walk(path, |name, metadata| {
             packer.add(&path.join(name), name, metadata).map(|()| true)
@@ -33,18 +32,26 @@ pub fn pack(peer: &mut Peer, path: &Path) -> io::Result<Reply> {
     } else {
         packer.add(path, Path::new(path.file_name().unwrap_or_default()), &metadata)?;
     }
-    packer.tar.into_inner()?.flush()?;
-    Ok(Reply::End)
+    packer.finish().map(|()| Reply::End)
 }
 
-struct Packer<W: Write> {
-    tar: Builder<W>,
+pub struct Packer<W: Write> {
+    pub tar: Builder<BufWriter<W>>,
     /// By device and inode, for files that have several names.
     first_names: HashMap<(u64, u64), PathBuf>,
 }
 
 impl<W: Write> Packer<W> {
-    fn add(&mut self, path: &Path, name: &Path, metadata: &Metadata) -> io::Result<()> {
+    pub fn new(sink: W) -> Self {
+        let tar = Builder::new(BufWriter::with_capacity(MAX_DATA, sink));
+        Self { tar, first_names: HashMap::new() }
+    }
+
+    pub fn finish(self) -> io::Result<()> {
+        self.tar.into_inner()?.flush()
+    }
+
+    pub fn add(&mut self, path: &Path, name: &Path, metadata: &Metadata) -> io::Result<()> {
         if metadata.is_dir() {
             let name = name.join("");
             return self.append(header(EntryType::Directory, metadata), &name, None, io::empty());
@@ -81,7 +88,7 @@ impl<W: Write> Packer<W> {
     }
 
     /// Sets names as bytes. The library tidies link targets, and refuses some long non-UTF-8 names.
-    fn append(
+    pub fn append(
         &mut self,
         mut header: Header,
         name: &Path,
@@ -112,7 +119,7 @@ impl<W: Write> Packer<W> {
     }
 }
 
-fn header(kind: EntryType, metadata: &Metadata) -> Header {
+pub fn header(kind: EntryType, metadata: &Metadata) -> Header {
     let mut header = Header::new_gnu();
     header.set_entry_type(kind);
     header.set_size(0);

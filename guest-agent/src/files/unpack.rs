@@ -22,26 +22,36 @@ const MAX_HEADER_BYTES: usize = 1024 * 1024;
 pub fn unpack(peer: &mut Peer, directory: &Path) -> io::Result<Reply> {
     tree::make_all(directory)?;
     let mut target = Target { root: directory.canonicalize()?, directories: BTreeMap::new() };
+    for_each_entry(peer, |name, entry| target.add(name, entry))?;
+    target.finish()?;
+    Ok(Reply::Done)
+}
+
+pub type Incoming<'a, 'b> = Entry<'a, Rationed<'b, &'b mut Peer>>;
+
+/// Reads the stream to its end.
+pub fn for_each_entry(
+    peer: &mut Peer,
+    mut add: impl FnMut(&Path, &mut Incoming) -> io::Result<()>,
+) -> io::Result<()> {
     let allowance = Cell::new(MAX_HEADER_BYTES);
     let mut archive = Archive::new(Rationed { source: &mut *peer, allowance: &allowance });
     for entry in archive.entries()? {
         let mut entry = entry.map_err(malformed)?;
         allowance.set(usize::MAX);
         let name = entry.path()?.into_owned();
-        target.add(&name, &mut entry).map_err(|error| at(&name, error))?;
+        add(&name, &mut entry).map_err(|error| at(&name, error))?;
         io::copy(&mut entry, &mut io::sink())?;
         allowance.set(MAX_HEADER_BYTES);
     }
-    io::copy(peer, &mut io::sink())?;
-    target.finish()?;
-    Ok(Reply::Done)
+    io::copy(peer, &mut io::sink()).map(drop)
 }
 
-fn malformed(error: io::Error) -> io::Error {
+pub fn malformed(error: io::Error) -> io::Error {
     invalid(format!("the data is not a whole, uncompressed tar archive ({error})"))
 }
 
-struct Rationed<'a, R> {
+pub struct Rationed<'a, R> {
     source: R,
     allowance: &'a Cell<usize>,
 }

@@ -89,6 +89,10 @@ impl Workload {
         }
     }
 
+    pub async fn emptied(&self) -> io::Result<()> {
+        emptied(&File::open(self.path.join("cgroup.events"))?).await
+    }
+
     fn make(&self) -> io::Result<Arc<Cgroup>> {
         let path = self.path.join(self.made.fetch_add(1, Relaxed).to_string());
         fs::create_dir(&path)?;
@@ -133,15 +137,19 @@ impl Cgroup {
     }
 
     pub async fn emptied(&self) -> io::Result<()> {
-        if read_counter(&self.events, "populated")? == 0 {
-            return Ok(());
-        }
-        let changes = sys::register(self.events.try_clone()?, Interest::PRIORITY)?;
-        while read_counter(&self.events, "populated")? > 0 {
-            changes.ready(Interest::PRIORITY).await?.clear_ready();
-        }
-        Ok(())
+        emptied(&self.events).await
     }
+}
+
+async fn emptied(events: &File) -> io::Result<()> {
+    if read_counter(events, "populated")? == 0 {
+        return Ok(());
+    }
+    let changes = sys::register(events.try_clone()?, Interest::PRIORITY)?;
+    while read_counter(events, "populated")? > 0 {
+        changes.ready(Interest::PRIORITY).await?.clear_ready();
+    }
+    Ok(())
 }
 
 fn read_counter(file: &File, key: &str) -> io::Result<u64> {

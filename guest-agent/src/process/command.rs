@@ -24,13 +24,17 @@ const SHELLS: [(&CStr, &CStr); 5] = [
     (c"/usr/bin/sh", c"sh"),
 ];
 
+const NO_SHELL: &str =
+    "the image has no /bin/sh to run a `command`; give the program and its arguments as `argv`";
+
 #[derive(Debug)]
 pub struct Command {
     pub candidates: Vec<Candidate>,
     pub arguments: Vec<CString>,
     pub environment: Vec<CString>,
     pub cwd: CString,
-    program: String,
+    /// `None` for a shell line.
+    program: Option<String>,
 }
 
 pub fn not_started(message: impl ToString) -> Ending {
@@ -47,14 +51,14 @@ impl Command {
                     name: name.into(),
                 };
                 let arguments = vec![c"-c".into(), c_string("the command", script.as_str())?];
-                ("sh", SHELLS.map(shell).into(), arguments)
+                (None, SHELLS.map(shell).into(), arguments)
             }
             Program::Argv(argv) => {
                 let (program, rest) =
                     argv.split_first().ok_or_else(|| not_started("the command is empty"))?;
                 let arguments = rest.iter().map(|word| c_string("an argument", word.as_str()));
                 let candidates = search(program, &variables["PATH"])?;
-                (program.as_str(), candidates, arguments.collect::<Result<_, _>>()?)
+                (Some(program.clone()), candidates, arguments.collect::<Result<_, _>>()?)
             }
         };
         let environment = variables.iter().map(|(name, value)| {
@@ -68,12 +72,16 @@ impl Command {
             arguments,
             environment: environment.collect::<Result<_, _>>()?,
             cwd: c_string("the directory", directory(spawn, account).into_os_string().into_vec())?,
-            program: program.to_owned(),
+            program,
         })
     }
 
+    fn name(&self) -> &str {
+        self.program.as_deref().unwrap_or("sh")
+    }
+
     pub fn explain(&self, SpawnError { step, cause }: SpawnError) -> Ending {
-        let program = &self.program;
+        let program = self.name();
         let errno = cause.raw_os_error();
         let doing = match step {
             Step::Clone if errno == Some(libc::EAGAIN) => {
@@ -85,13 +93,16 @@ impl Command {
                 };
                 // A directory in `PATH` that the user may not search also gives `EACCES`.
                 if !self.candidates.iter().any(exists) {
-                    let message = format!("{program}: command not found");
+                    let message = match self.program {
+                        Some(_) => format!("{program}: command not found"),
+                        None => NO_SHELL.to_owned(),
+                    };
                     return Ending::FailedToStart { not_found: true, message };
                 }
                 if errno == Some(libc::ENOENT) {
                     return not_started(format!(
                         "run {program}: its interpreter is missing; check its #! line and that \
-                         its lines do not end in CRLF"
+                         its lines do not end in CRLF, or that it was linked for this image's libc"
                     ));
                 }
                 format!("run {program}")
@@ -112,7 +123,7 @@ impl Command {
             Step::Directory => (format!("enter the directory {}", cwd.display()), cwd.to_owned()),
             Step::Execute => {
                 let mut paths = self.candidates.iter().map(|each| cwd.join(as_path(&each.path)));
-                (format!("run {}", self.program), paths.find(|path| path.exists())?)
+                (format!("run {}", self.name()), paths.find(|path| path.exists())?)
             }
             _ => return None,
         };
@@ -127,6 +138,7 @@ fn variables<'a>(spawn: &'a Spawn, account: &Account) -> BTreeMap<&'a str, Strin
         ("USER", account.name.clone()),
         ("LOGNAME", account.name.clone()),
         ("SHELL", account.shell.display().to_string()),
+        ("HOSTNAME", rustix::system::uname().nodename().to_string_lossy().into_owned()),
         ("LANG", "C.UTF-8".to_owned()),
     ]);
     variables.extend(trust::VARIABLES.map(|name| (name, trust::BUNDLE.to_owned())));

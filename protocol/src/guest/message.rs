@@ -44,6 +44,10 @@ pub enum Request {
     Signal { process: String, signal: i32 },
     /// → `Done`
     Resize { process: String, size: TerminalSize },
+    /// From now on the process's output is dropped, and it is forgotten when it exits. → `Done`
+    Disown { process: String },
+    /// Kills every process but the agent, and waits until they are gone. → `Done`
+    KillAll,
 
     /// Acts on `path` with the rights of `user`. A relative path starts in `cwd`, or without one
     /// in the user's home.
@@ -54,6 +58,9 @@ pub enum Request {
         op: FileOp,
         rules: Vec<PathRules>,
     },
+    /// How the root differs from its image, as an uncompressed OCI layer. What the agent itself
+    /// added is left out. → data frames, `End`
+    Export,
     /// Connects to a TCP port in the guest. → `Done`, then data frames both ways. Each side sends
     /// `End` when it has no more to send.
     Dial { port: u16 },
@@ -75,8 +82,8 @@ pub struct Identity {
 pub struct Spawn {
     pub id: String,
     pub program: Program,
-    /// Laid over the agent's defaults: `PATH`, `HOME`, `USER`, `LOGNAME`, `SHELL`, the variables
-    /// that point to the trust store and, on a terminal, `TERM`.
+    /// Laid over the agent's defaults: `PATH`, `HOME`, `USER`, `LOGNAME`, `SHELL`, `HOSTNAME`,
+    /// the variables that point to the trust store and, on a terminal, `TERM`.
     pub env: BTreeMap<String, String>,
     /// Relative to the user's home, which is also the default.
     pub cwd: Option<GuestPath>,
@@ -149,6 +156,24 @@ pub enum FileOp {
     Pack,
     /// Followed by a tar stream in data frames and `End`. Makes the directory. → `Done`
     Unpack,
+    /// As `Pack`, for `Place`: with the directory's own entry, extended attributes and special
+    /// files, and without `/proc` and the like. → `Entry`, data frames, `End`.
+    Collect,
+    /// As `Unpack`, but keeps owners and all that `Collect` sends, as a Dockerfile's `COPY` does.
+    /// Only root can. → `Done`
+    Place(Placement),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Placement {
+    /// The stream holds one file. It takes the path as its name, unless that is a directory or
+    /// ends in a slash.
+    pub lone_file: bool,
+    /// A user, optionally followed by `:` and a group, for all entries and the parents made for
+    /// them. A uid alone is also the gid.
+    pub owner: Option<String>,
+    /// For all entries but links.
+    pub mode: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
