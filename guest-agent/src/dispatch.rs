@@ -93,7 +93,6 @@ async fn answer(guest: Arc<Guest>, mut channel: Channel, request: Request) {
             // It has exited and been released, perhaps by this same request's first try.
             Err(_) => Ok(Reply::Done),
         },
-        Request::KillAll => processes.kill_all().await.map(done),
         Request::Export => return files::export(channel, guest.changes.clone()).await,
         Request::File { user, cwd, path, op, rules } => {
             return files::serve(channel, user, cwd, path, op, guest.confiner.rules(&rules)).await;

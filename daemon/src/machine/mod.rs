@@ -257,6 +257,7 @@ pub async fn run(agent: &Client, user: &str, program: Program) -> anyhow::Result
         open_stdin: false,
         terminal: None,
         timeout_ms: None,
+        kill_leftovers: false,
         rules: Vec::new(),
     };
     let mut channel = agent.open(&Request::Spawn(spawn.into())).await?;

@@ -89,10 +89,6 @@ impl Workload {
         }
     }
 
-    pub async fn emptied(&self) -> io::Result<()> {
-        emptied(&File::open(self.path.join("cgroup.events"))?).await
-    }
-
     fn make(&self) -> io::Result<Arc<Cgroup>> {
         let path = self.path.join(self.made.fetch_add(1, Relaxed).to_string());
         fs::create_dir(&path)?;
@@ -132,24 +128,29 @@ impl Cgroup {
         Ok(())
     }
 
+    /// Kills all members, and waits for them. An empty cgroup is left fit for reuse.
+    pub async fn clear(&self) -> io::Result<()> {
+        if read_counter(&self.events, "populated")? > 0 {
+            self.killed.store(true, Relaxed);
+            fs::write(self.path.join("cgroup.kill"), "1")?;
+        }
+        self.emptied().await
+    }
+
     pub fn ran_out_of_memory(&self) -> bool {
         read_counter(&self.memory_events, "oom_kill").is_ok_and(|kills| kills > 0)
     }
 
     pub async fn emptied(&self) -> io::Result<()> {
-        emptied(&self.events).await
+        if read_counter(&self.events, "populated")? == 0 {
+            return Ok(());
+        }
+        let changes = sys::register(self.events.try_clone()?, Interest::PRIORITY)?;
+        while read_counter(&self.events, "populated")? > 0 {
+            changes.ready(Interest::PRIORITY).await?.clear_ready();
+        }
+        Ok(())
     }
-}
-
-async fn emptied(events: &File) -> io::Result<()> {
-    if read_counter(events, "populated")? == 0 {
-        return Ok(());
-    }
-    let changes = sys::register(events.try_clone()?, Interest::PRIORITY)?;
-    while read_counter(events, "populated")? > 0 {
-        changes.ready(Interest::PRIORITY).await?.clear_ready();
-    }
-    Ok(())
 }
 
 fn read_counter(file: &File, key: &str) -> io::Result<u64> {

@@ -190,6 +190,7 @@ mod tests {
             open_stdin: false,
             terminal: None,
             timeout_ms: None,
+            kill_leftovers: false,
             rules: Vec::new(),
         };
         let (name, home, shell) = ("ada".into(), "/home/ada".into(), "/bin/sh".into());

@@ -15,7 +15,6 @@ mod thrashing;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use blastwall_protocol::guest::{Exit, Failure, FailureKind, ProcessSummary, Spawn, TerminalSize};
@@ -33,11 +32,9 @@ use self::reaper::Reaper;
 use self::stdio::Endpoint;
 use crate::confine::Rules;
 use crate::failure::{self, from_io};
-use crate::sys;
 
 const MAX_UNRELEASED: usize = 512;
 const MAX_SIGNAL: i32 = 64;
-const KILL_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Processes {
     table: Mutex<BTreeMap<String, Arc<Process>>>,
@@ -133,14 +130,6 @@ impl Processes {
                 return self.release(id);
             }
         }
-    }
-
-    pub async fn kill_all(&self) -> Result<(), Failure> {
-        // Unlike a cgroup's kill, this also reaches a container that was moved out of the workload.
-        sys::kill_all();
-        let gone = tokio::time::timeout(KILL_PATIENCE, self.workload.emptied()).await;
-        gone.unwrap_or_else(|late| Err(late.into()))
-            .map_err(|error| from_io("wait for the killed processes", &error))
     }
 
     fn release(&self, id: &str) {

@@ -41,6 +41,7 @@ struct Supervisor {
     terminal_peer: Option<OwnedFd>,
     started: Instant,
     timeout: Option<Duration>,
+    kill_leftovers: bool,
 }
 
 pub fn start(
@@ -99,6 +100,7 @@ pub fn start(
         },
         started,
         timeout: spawn.timeout_ms.map(Duration::from_millis),
+        kill_leftovers: spawn.kill_leftovers,
     };
     let exit = reaper.exit_of(pid);
     tokio::spawn(async move {
@@ -127,6 +129,11 @@ impl Supervisor {
             Some(status) => self.ending(status),
             None => self.kill_tree(exit).await,
         };
+        if self.kill_leftovers
+            && let Err(error) = self.cgroup.clear().await
+        {
+            crate::log(format_args!("cannot kill what a process left running: {error}"));
+        }
         self.process.controls.lock().take();
         self.process.input.lock().abandon();
         for (index, source) in std::mem::take(&mut self.sources).into_iter().enumerate() {

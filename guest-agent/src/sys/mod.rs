@@ -70,9 +70,3 @@ pub fn kill(pid: rustix::process::Pid, signal: i32) -> io::Result<()> {
     // SAFETY: takes two integers and touches no memory.
     check(unsafe { libc::kill(pid.as_raw_pid(), signal) }).map(drop)
 }
-
-/// The kernel spares the caller, PID 1 and its own threads. There may be nothing else to kill.
-pub fn kill_all() {
-    // SAFETY: takes two integers and touches no memory.
-    unsafe { libc::kill(-1, libc::SIGKILL) };
-}

@@ -46,8 +46,6 @@ pub enum Request {
     Resize { process: String, size: TerminalSize },
     /// From now on the process's output is dropped, and it is forgotten when it exits. → `Done`
     Disown { process: String },
-    /// Kills every process but the agent, and waits until they are gone. → `Done`
-    KillAll,
 
     /// Acts on `path` with the rights of `user`. A relative path starts in `cwd`, or without one
     /// in the user's home.
@@ -95,6 +93,9 @@ pub struct Spawn {
     pub terminal: Option<TerminalSize>,
     /// Counts only while the guest runs.
     pub timeout_ms: Option<u64>,
+    /// Kills the descendants that outlive it, and reports its exit only once they are gone.
+    #[serde(default)]
+    pub kill_leftovers: bool,
     pub rules: Vec<PathRules>,
 }
 

@@ -20,6 +20,9 @@ pub struct Exec {
     pub stdin: Option<String>,
     /// Then the process and all its descendants are killed. Fractions count.
     pub timeout_seconds: Option<f64>,
+    /// When it exits, kill the descendants that it leaves running.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub kill_leftovers: bool,
     /// Keep standard input open for the `stdin` route.
     pub open_stdin: bool,
     /// Run on a terminal of this size. All output is then `stdout`, and input stays open.

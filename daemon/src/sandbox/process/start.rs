@@ -86,6 +86,7 @@ impl Service {
             open_stdin: stays_open || pending_input.is_some(),
             terminal: request.pty.map(|size| TerminalSize { cols: size.cols, rows: size.rows }),
             timeout_ms: request.timeout_seconds.map(|seconds| (seconds * 1000.0).ceil() as u64),
+            kill_leftovers: request.kill_leftovers,
             rules,
         };
         let record = ProcessRecord {
