@@ -1,0 +1,1 @@
+//! From registries, archives and layers to EROFS images.
