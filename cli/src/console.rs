@@ -1,6 +1,7 @@
 //! Standard input, output and error.
 //! Data goes to stdout and all else to stderr. Only a command's own output and copied files are
-//! written raw: in any other text, the characters that steer a terminal are escaped.
+//! written raw: in any other text, the characters that steer a terminal are escaped. Messages, tables
+//! and JSON also hold no command for a CI service.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -15,6 +16,8 @@ use rustix::stdio;
 use rustix::termios::{OutputModes, isatty, tcgetattr};
 use serde::Serialize;
 use tokio::sync::RwLock;
+
+use crate::ci::inert;
 
 /// A command's input and output share the terminal. A prompt has it alone.
 pub static TERMINAL: RwLock<()> = RwLock::const_new(());
@@ -59,7 +62,8 @@ pub fn say(text: impl AsRef<str>) {
     let modes = tcgetattr(stdio::stderr());
     let is_raw = modes.is_ok_and(|modes| !modes.output_modes.contains(OutputModes::OPOST));
     let end = if is_raw { "\r\n" } else { "\n" };
-    let _ = write(stdio::stderr(), format!("{}{end}", escape(text.as_ref())).as_bytes());
+    let line = inert::defuse(&escape(text.as_ref())) + end;
+    let _ = write(stdio::stderr(), line.as_bytes());
 }
 
 pub fn print_lines(text: &str) -> Result<()> {
@@ -68,6 +72,11 @@ pub fn print_lines(text: &str) -> Result<()> {
 
 pub fn print(line: &str) -> Result<()> {
     write(stdio::stdout(), format!("{}\n", escape(line)).as_bytes())
+}
+
+/// For a line that people read, where `print` is for one that a program may.
+pub fn print_inert(line: &str) -> Result<()> {
+    print(&inert::defuse(&escape(line)))
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
@@ -89,7 +98,7 @@ pub fn json(serialized: &str) -> String {
             text.push(c);
         }
     }
-    text
+    inert::json(&text)
 }
 
 /// Names and values, without the empty ones.
@@ -99,10 +108,10 @@ pub fn print_fields(fields: impl IntoIterator<Item = (&'static str, String)>) ->
 }
 
 pub fn print_table<const N: usize>(rows: &[[String; N]]) -> Result<()> {
-    table(rows).iter().try_for_each(|line| print(line))
+    table(rows).iter().try_for_each(|line| print_inert(line))
 }
 
-fn table<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
+pub fn table<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
     let widths: [usize; N] = std::array::from_fn(|column| {
         let widest = rows.iter().map(|row| escape(&row[column]).chars().count()).max();
         widest.unwrap_or(0).min(MAX_PADDING)

@@ -1,4 +1,4 @@
-//! The daemon that root's `run` starts when no other serves the state directory.
+//! The daemon that root's `run` or `ci` starts when no other serves the state directory.
 //! It is never killed from here, since other runs may be using it: it exits by itself once its
 //! stdin has closed and its sandboxes have ended.
 
@@ -6,14 +6,17 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use blastwall_protocol::rest::{CreateSandbox, Isolation};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
+use crate::ci::inert;
 use crate::client::Client;
-use crate::connection::StateDir;
-use crate::console;
+use crate::connection::{DEFAULT_STATE_DIR, StateDir, Target};
+use crate::console::{self, note, shell_quote};
+use crate::failure::hinted;
 use crate::options::Vmm;
 
 /// The exit code of a daemon that found the state directory locked.
@@ -21,6 +24,7 @@ const LOST_RACE: i32 = 75;
 /// A first start builds the base template.
 pub const START_LIMIT: Duration = Duration::from_secs(3600);
 const EXIT_WAIT: Duration = Duration::from_secs(5);
+const MAX_MESSAGE: u64 = 16 << 10;
 const LOCK_ATTEMPTS: u32 = 120;
 const POLL: Duration = Duration::from_millis(500);
 
@@ -35,9 +39,57 @@ pub struct PrivateOptions {
     pub allow_private: Vec<String>,
 }
 
+impl PrivateOptions {
+    /// These flags cannot change a daemon that was already there. Only a sandbox shows its VMM.
+    pub async fn check_foreign(&self, client: &Client) -> Result<()> {
+        let url = client.url();
+        if !self.allow_private.is_empty() {
+            note(
+                "warning",
+                format!("--allow-private has no effect on the running daemon at {url}"),
+            );
+        }
+        if self.vmm != Some(Vmm::Firecracker) {
+            return Ok(());
+        }
+        let empty = CreateSandbox { ttl_seconds: Some(Some(1)), ..CreateSandbox::default() };
+        let sandbox = client.create(&empty).await.context("cannot check the daemon's VMM")?;
+        if sandbox.isolation == Isolation::Kvm {
+            return Ok(());
+        }
+        Err(hinted(
+            format!("--vmm firecracker was asked for, but the daemon at {url} does not use it"),
+            "restart that daemon with `--vmm firecracker`, or use another one",
+        ))
+    }
+
+    /// What another command needs to start the same daemon, each with a space before it.
+    pub fn flags(&self, target: &Target) -> String {
+        let mut flags = self.vmm.map(|vmm| format!(" --vmm {}", vmm.name())).unwrap_or_default();
+        if let Target::Local(StateDir { path, .. }) = target
+            && path.as_os_str() != DEFAULT_STATE_DIR
+        {
+            flags += &format!(" --state-dir {}", shell_quote(&path.to_string_lossy()));
+        }
+        flags
+    }
+}
+
 pub struct PrivateDaemon {
     child: Child,
     messages: JoinHandle<()>,
+}
+
+/// The configured daemon, or else as `join_or_start`.
+pub async fn connect(
+    target: &Target,
+    options: &PrivateOptions,
+    own: &mut Option<PrivateDaemon>,
+) -> Result<Client> {
+    match target {
+        Target::Configured(client) => Ok(client.clone()),
+        Target::Local(state) => join_or_start(state, options, own).await,
+    }
 }
 
 /// Joins the state directory's daemon or starts one. One that was started is put in `own` at
@@ -82,13 +134,15 @@ impl PrivateDaemon {
         command.process_group(0);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().context("cannot start a private daemon")?;
-        let mut stderr = child.stderr.take().context("the daemon has no stderr")?;
+        let mut stderr = BufReader::new(child.stderr.take().context("the daemon has no stderr")?);
         let messages = tokio::spawn(async move {
-            let mut buffer = [0; 4096];
-            while let Ok(length @ 1..) = stderr.read(&mut buffer).await {
+            let mut line = Vec::new();
+            while let Ok(1..) = (&mut stderr).take(MAX_MESSAGE).read_until(b'\n', &mut line).await {
+                // It may quote a guest.
+                let text = inert::output(line.trim_ascii_end(), false) + "\n";
+                line.clear();
                 // Reading goes on after a failed write, or the daemon would block.
-                let bytes = buffer[..length].to_vec().into();
-                let _ = console::write_raw(rustix::stdio::stderr(), bytes).await;
+                let _ = console::write_raw(rustix::stdio::stderr(), text.into()).await;
             }
         });
         Ok(Self { child, messages })

@@ -35,7 +35,7 @@ pub async fn main(args: Args) -> Result<u8> {
     Ok(0)
 }
 
-fn print(receipt: Receipt) -> Result<()> {
+pub fn print(receipt: Receipt) -> Result<()> {
     let (peaks, omitted) = (receipt.peaks, receipt.omitted);
     let omitted = [
         (omitted.commands, "commands"),

@@ -49,6 +49,9 @@ fn lines(entry: &Blocked, owner: Owner) -> Vec<String> {
             let host = if matches!(port, Some(80 | 443)) { host } else { &target };
             let how = if owner == Owner::Other { "create the sandbox with" } else { "add" };
             let fix = match &entry.request {
+                None if matches!(owner, Owner::Step { .. }) => {
+                    Some(format!("add {} to the step's `policy.egress.allow`", quoted(host)))
+                }
                 None => Some(format!("{how} --allow {}", shell_quote(host))),
                 Some(request) => request_rule(host, request)
                     .map(|rule| format!("add this to the policy's `allow`: {rule}")),
@@ -63,7 +66,12 @@ fn lines(entry: &Blocked, owner: Owner) -> Vec<String> {
                 "hint: a secret goes only over HTTPS, to its own hosts, methods and paths".into(),
             );
         }
-        BlockedReason::PrivateAddress if owner == (Owner::Run { private_daemon: true }) => {
+        BlockedReason::PrivateAddress
+            if matches!(
+                owner,
+                Owner::Run { private_daemon: true } | Owner::Step { private_daemon: true }
+            ) =>
+        {
             lines.push(format!(
                 "hint: to let it through, add --allow-private {}",
                 shell_quote(host)

@@ -29,6 +29,7 @@ pub fn explain(exit: &Exit, exec: &Exec, owner: Owner) {
             note("error", "the command ran out of memory and was killed");
             match owner {
                 Owner::Run { .. } => note("hint", "give it more with --memory"),
+                Owner::Step { .. } => note("hint", "give it more with `memory_mib`"),
                 Owner::Other => note("hint", "create a sandbox with a larger --memory"),
             }
         }

@@ -7,6 +7,7 @@ mod session;
 mod sink;
 mod terminal;
 
+pub use blocked::explain as explain_blocked;
 pub use session::join;
 pub use sink::Sink;
 pub use terminal::DetachKey;
@@ -41,6 +42,8 @@ pub enum Owner {
     Other,
     /// `run`: the caller destroys the sandbox next.
     Run { private_daemon: bool },
+    /// `ci`: a step of a run, whose policy is in the run's description.
+    Step { private_daemon: bool },
 }
 
 /// How this client's own input and output are joined to the command's.

@@ -6,6 +6,9 @@ mod read;
 mod unpack;
 mod upload;
 
+pub use pack::{append_link, pack};
+pub use unpack::save_below;
+
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 

@@ -38,6 +38,21 @@ pub fn pack(root: &Path, name: Option<&OsStr>, writer: impl Write) -> Result<()>
     Ok(packer.archive.into_inner()?.flush()?)
 }
 
+/// Adds a symbolic link.
+pub fn append_link(
+    archive: &mut Builder<impl Write>,
+    mut header: Header,
+    name: &Path,
+    target: &Path,
+) -> io::Result<()> {
+    header.set_entry_type(EntryType::Symlink);
+    // The builder tidies a short target, so it serves only for those that do not fit.
+    match header.set_link_name_literal(target.as_os_str().as_bytes()) {
+        Ok(()) => archive.append_data(&mut header, name, io::empty()),
+        Err(_) => archive.append_link(&mut header, name, target),
+    }
+}
+
 struct Packer<W: Write> {
     archive: Builder<W>,
     /// The first name of each file that has several, by device and inode.
@@ -57,13 +72,7 @@ impl<W: Write> Packer<W> {
             header.set_entry_type(EntryType::Directory);
             self.archive.append_data(&mut header, name, io::empty())?;
         } else if metadata.is_symlink() {
-            header.set_entry_type(EntryType::Symlink);
-            let target = fs::read_link(path)?;
-            // `append_link` tidies a short target, so it serves only for those that do not fit.
-            match header.set_link_name_literal(target.as_os_str().as_bytes()) {
-                Ok(()) => self.archive.append_data(&mut header, name, io::empty())?,
-                Err(_) => self.archive.append_link(&mut header, name, target)?,
-            }
+            append_link(&mut self.archive, header, name, &fs::read_link(path)?)?;
         } else if !metadata.is_file() {
             let path = path.display();
             console::note("warning", format!("skipped {path}: it is a device, socket or pipe"));

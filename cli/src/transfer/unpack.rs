@@ -58,6 +58,19 @@ pub fn unpack(reader: impl Read, root: &File) -> Result<()> {
     Ok(())
 }
 
+/// Writes one file of `size` bytes, which cannot be run, with the same care.
+pub fn save_below(root: &File, path: &Path, content: impl Read, size: u64) -> Result<()> {
+    let names = names(path)?;
+    let (name, parents) = names.split_last().context("it has no name")?;
+    let parent = descend(root, parents)?;
+    let partial = Partial { parent: &parent, name: format!(".blastwall-{}", random_token()?) };
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let mut file =
+        File::from(sys::openat(&parent, &partial.name, flags, Mode::from_raw_mode(0o666))?);
+    ensure!(io::copy(&mut content.take(size), &mut file)? == size, "it was cut short");
+    Ok(sys::renameat(&parent, &partial.name, &parent, *name)?)
+}
+
 struct Directory {
     path: PathBuf,
     mode: Mode,

@@ -5,7 +5,7 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{BufRead, BufReader, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Output, Stdio};
@@ -13,7 +13,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use tokio::io::AsyncWriteExt;
-use tokio::process::Command;
+use tokio::process::{Child, Command};
+use tokio_util::io::SyncIoBridge;
 
 use crate::failure::hinted;
 
@@ -90,15 +91,38 @@ impl Git {
     }
 
     pub async fn output(mut self) -> Result<Output> {
-        let mut child = match self.command.spawn() {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                return Err(hinted(
-                    "git is not installed on this host",
-                    "install it: a repository, --diff and --apply need it",
-                ));
-            }
-            child => child.context("cannot start git")?,
-        };
+        let child = self.spawn()?;
+        self.finish(child).await
+    }
+
+    /// Hands the output to `read` as it comes, on another thread. If that fails, git is ended.
+    pub async fn read<T: Send + 'static>(
+        mut self,
+        read: impl FnOnce(&mut dyn BufRead) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let mut child = self.spawn()?;
+        let stdout = child.stdout.take().context("git has no stdout")?;
+        let mut stdout = BufReader::with_capacity(64 << 10, SyncIoBridge::new(stdout));
+        let reading = tokio::task::spawn_blocking(move || {
+            let value = read(&mut stdout)?;
+            std::io::copy(&mut stdout, &mut std::io::sink())?;
+            Ok(value)
+        });
+        let (value, output) = tokio::try_join!(async { reading.await? }, self.finish(child))?;
+        if output.status.success() { Ok(value) } else { complain(&output) }
+    }
+
+    fn spawn(&mut self) -> Result<Child> {
+        match self.command.spawn() {
+            Err(error) if error.kind() == ErrorKind::NotFound => Err(hinted(
+                "git is not installed on this host",
+                "install it: a repository, --diff and --apply need it",
+            )),
+            child => child.context("cannot start git"),
+        }
+    }
+
+    async fn finish(self, mut child: Child) -> Result<Output> {
         let mut stdin = child.stdin.take().context("git has no stdin")?;
         // If git stops reading, its own message says why.
         let feed = async move { drop(stdin.write_all(&self.input).await) };

@@ -22,6 +22,14 @@ const SETTINGS: [(&str, &str, Option<&str>); 5] = [
 /// A link to the user's objects, which git only reads.
 const BORROWED: &str = "borrowed";
 
+/// How much of the history goes along.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    All,
+    /// One commit, as in a shallow clone.
+    Tip,
+}
+
 pub struct History<'a> {
     repository: &'a Repository,
     git_dir: PathBuf,
@@ -48,9 +56,37 @@ impl<'a> History<'a> {
     }
 
     /// Adds the rest, and moves the directory to `target`.
-    pub async fn finish(self, excludes: &[u8], target: &Path) -> Result<()> {
-        self.copy_refs().await?;
-        copy_plain(&self.repository.common_dir.join("shallow"), &self.git_dir.join("shallow"))?;
+    pub async fn finish(self, reach: Reach, excludes: &[u8], target: &Path) -> Result<()> {
+        let ask =
+            |question: &[&str]| Git::asking(&self.repository.top).args(question).run_or_none();
+        let commit = ask(&["rev-parse", "--quiet", "--verify", "HEAD"]).await?;
+        let branch = ask(&["symbolic-ref", "--quiet", "HEAD"]).await?;
+        let head = branch.as_ref().map(|branch| [b"ref: ", &**branch].concat());
+        fs::write(self.git_dir.join("HEAD"), head.or(commit.clone()).unwrap_or_default())?;
+        match (reach, commit) {
+            (Reach::All, _) => self.copy_refs(&["refs/heads", "refs/tags", "refs/remotes"]).await?,
+            (Reach::Tip, None) => {}
+            (Reach::Tip, Some(commit)) => {
+                fs::write(self.git_dir.join("shallow"), &commit)?;
+                let only = branch.map(|branch| [git::line(commit), b" ".into(), branch].concat());
+                fs::write(self.git_dir.join("packed-refs"), only.unwrap_or_default())?;
+            }
+        }
+        self.seal(excludes, target).await
+    }
+
+    /// The same for a checkout of `commit`, with nothing that does not lead to it.
+    pub async fn finish_at(self, commit: &str, reach: Reach, target: &Path) -> Result<()> {
+        fs::write(self.git_dir.join("HEAD"), format!("{commit}\n"))?;
+        match reach {
+            Reach::All => self.copy_refs(&["--merged", commit, "refs/tags"]).await?,
+            Reach::Tip => fs::write(self.git_dir.join("shallow"), format!("{commit}\n"))?,
+        }
+        self.git().args(["read-tree", commit]).run().await?;
+        self.seal(b"", target).await
+    }
+
+    async fn seal(self, excludes: &[u8], target: &Path) -> Result<()> {
         if self.git_dir.join("index").exists() {
             // These extensions name the host's paths and other files of its git directory.
             let plain = ["--no-split-index", "--no-untracked-cache", "--no-fsmonitor"];
@@ -68,16 +104,10 @@ impl<'a> History<'a> {
         Ok(fs::rename(&self.git_dir, target)?)
     }
 
-    async fn copy_refs(&self) -> Result<()> {
-        let ask = || Git::asking(&self.repository.top);
-        let commit = ask().args(["rev-parse", "--quiet", "--verify", "HEAD"]).run_or_none().await?;
-        let head = match ask().args(["symbolic-ref", "--quiet", "HEAD"]).run_or_none().await? {
-            Some(branch) => [b"ref: ", &*branch].concat(),
-            None => commit.unwrap_or_default(),
-        };
-        fs::write(self.git_dir.join("HEAD"), head)?;
-        let refs = ask().args(["for-each-ref", "--format=%(objectname) %(refname)"]);
-        let refs = refs.args(["refs/heads", "refs/tags", "refs/remotes"]).run().await?;
+    async fn copy_refs(&self, which: &[&str]) -> Result<()> {
+        let list = ["for-each-ref", "--format=%(objectname) %(refname)"];
+        let refs = Git::asking(&self.repository.top).args(list).args(which).run().await?;
+        copy_plain(&self.repository.common_dir.join("shallow"), &self.git_dir.join("shallow"))?;
         Ok(fs::write(self.git_dir.join("packed-refs"), refs)?)
     }
 }

@@ -1,10 +1,12 @@
 //! `run --dir`: sends a working tree to a sandbox, and brings back what changed there.
+//! `ci` sends a tree or a commit one way, through `Project`.
 //!
 //! All of git's work is done on the host, in scratch directories, and only files cross. The patch is
 //! on disk before the sandbox is destroyed, and stays there unless it has been applied.
 
 mod apply;
 mod change;
+mod commit;
 mod fetch;
 mod git;
 mod history;
@@ -12,6 +14,7 @@ mod ignore;
 mod merge;
 mod names;
 mod patch;
+mod project;
 mod repository;
 mod sensitive;
 mod sent;
@@ -19,6 +22,11 @@ mod survey;
 #[cfg(test)]
 mod tests;
 mod write;
+
+pub use commit::Commit;
+pub use history::Reach;
+pub use names::is_inside;
+pub use project::Project;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -71,7 +79,7 @@ impl WorktreeOptions {
             );
             patch::check_place(path)?;
         }
-        let sent = Sent::copy(&dir).await;
+        let sent = Sent::copy(&dir, Reach::All).await;
         let sent = sent.with_context(|| format!("cannot send {}", dir.display()))?;
         if self.brings_back() {
             git::Git::scratch(&sent.git_dir()).args(["version"]).run().await?;

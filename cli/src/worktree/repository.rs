@@ -13,6 +13,7 @@ use super::ignore::Excludes;
 use crate::failure::hinted;
 use crate::text_file;
 
+#[derive(Clone)]
 pub struct Repository {
     pub top: PathBuf,
     /// From the top to the directory that is sent.
@@ -24,6 +25,7 @@ pub struct Repository {
     settings: Vec<Setting>,
 }
 
+#[derive(Clone)]
 struct Setting {
     is_users: bool,
     /// The file that holds it, which may be relative to the top.

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use super::git;
-use super::history::History;
+use super::history::{History, Reach};
 use super::ignore::{Excludes, Scope};
 use super::names;
 use super::repository::{Repository, copy_plain, has_git, is_git_dir};
@@ -24,6 +24,7 @@ pub struct Sent {
     /// From the top of the repository that it lies in, if any.
     pub prefix: PathBuf,
     scratch: TempDir,
+    reach: Reach,
     /// The files and links, without those of any `.git`.
     pub files: BTreeSet<PathBuf>,
     pub scopes: Vec<Scope>,
@@ -31,17 +32,22 @@ pub struct Sent {
     pub trusted: Vec<PathBuf>,
 }
 
+pub fn scratch_directory() -> Result<TempDir> {
+    // Not /tmp, which is often in memory.
+    let named = std::env::var_os("TMPDIR").filter(|path| !path.is_empty());
+    let base = std::path::absolute(named.unwrap_or("/var/tmp".into()))?;
+    let mut scratch = tempfile::Builder::new();
+    scratch.prefix("blastwall-").permissions(fs::Permissions::from_mode(0o700));
+    let scratch = scratch.tempdir_in(base.canonicalize().unwrap_or(base));
+    scratch.context("cannot make a temporary directory; set TMPDIR")
+}
+
 impl Sent {
-    pub async fn copy(source: &Path) -> Result<Self> {
-        // Not /tmp, which is often in memory.
-        let named = std::env::var_os("TMPDIR").filter(|path| !path.is_empty());
-        let base = std::path::absolute(named.unwrap_or("/var/tmp".into()))?;
-        let mut scratch = tempfile::Builder::new();
-        scratch.prefix("blastwall-").permissions(fs::Permissions::from_mode(0o700));
-        let scratch = scratch.tempdir_in(base.canonicalize().unwrap_or(base));
+    pub async fn copy(source: &Path, reach: Reach) -> Result<Self> {
         let mut sent = Self {
             source: source.canonicalize()?,
-            scratch: scratch.context("cannot make a temporary directory; set TMPDIR")?,
+            scratch: scratch_directory()?,
+            reach,
             prefix: PathBuf::new(),
             files: BTreeSet::new(),
             scopes: Vec::new(),
@@ -100,9 +106,11 @@ impl Sent {
                 return Ok(None);
             }
         }
-        let (top, prefix) = (top.display(), prefix.display());
-        let fix = format!("for that, use --dir {top} --cwd {prefix}");
-        note("note", format!("a part of a repository is sent without its history; {fix}"));
+        if self.reach == Reach::All {
+            let (top, prefix) = (top.display(), prefix.display());
+            let fix = format!("for that, use --dir {top} --cwd {prefix}");
+            note("note", format!("a part of a repository is sent without its history; {fix}"));
+        }
         Ok(Some(repository))
     }
 
@@ -146,7 +154,8 @@ impl Sent {
         }
         // The history of a part would show the guest all the rest.
         if prefix == Path::new("")
-            && let Err(error) = history.finish(&shared, &self.tree().join(at).join(".git")).await
+            && let Err(error) =
+                history.finish(self.reach, &shared, &self.tree().join(at).join(".git")).await
         {
             note("warning", format!("{} is sent without its history: {error:#}", top.display()));
         }

@@ -30,7 +30,7 @@ fn sh(directory: &Path, script: &str) -> String {
 async fn send(script: &str, directory: &str) -> (TempDir, Sent) {
     let top = tempfile::tempdir().unwrap();
     sh(top.path(), &format!("{REPOSITORY}\n{script}"));
-    let sent = Sent::copy(&top.path().join(directory)).await.unwrap();
+    let sent = Sent::copy(&top.path().join(directory), super::Reach::All).await.unwrap();
     (top, sent)
 }
 
@@ -127,7 +127,7 @@ async fn a_strangers_repository_runs_nothing_and_is_not_written_to() {
         printf '%040d\n' 1 > .git/refs/heads/missing"#;
     sh(top.path(), &format!("{REPOSITORY}\n{script}"));
     let before = state(top.path());
-    let sent = Sent::copy(&top.path().join("r")).await.unwrap();
+    let sent = Sent::copy(&top.path().join("r"), super::Reach::All).await.unwrap();
     let changes = [change(&sent, "a", file("new")), change(&sent, "c", file("new"))];
     assert!(patch::render(&sent, &changes).await.unwrap().starts_with(b"diff --git a/a b/a\n"));
     assert!(sensitive::find(&sent, &changes).await.unwrap().is_empty());

@@ -1,5 +1,7 @@
 //! Reads text that a person saved, in whichever way their editor or shell saves it.
 
+pub mod env;
+
 use std::io::Read;
 use std::path::Path;
 
