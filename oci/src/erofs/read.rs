@@ -134,6 +134,7 @@ impl Reader {
                 Kind::Directory(Children::new())
             }
             file_type::FILE => Kind::File(content()?),
+            file_type::SYMLINK if size == 0 => return Err(damaged("a link has no target")),
             file_type::SYMLINK => Kind::Symlink(self.bytes(&content()?, PATH_BYTES as u64)?.into()),
             file_type::CHAR_DEVICE => Kind::CharDevice(data as u32),
             file_type::BLOCK_DEVICE => Kind::BlockDevice(data as u32),
