@@ -23,6 +23,7 @@ pub mod policy;
 mod private;
 mod proxy;
 mod proxy_url;
+mod pull;
 mod relay;
 mod report;
 mod route;
@@ -49,6 +50,7 @@ pub use gate::Gate;
 pub use oversight::{Grounds, Overseer, Ruling};
 pub use policy::rule::PolicyError;
 pub use policy::{Layer, Layers};
+pub use pull::Pull;
 pub use session::Session;
 pub use settings::{Private, Settings};
 

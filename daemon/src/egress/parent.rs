@@ -33,9 +33,9 @@ const TUNNEL_TIMEOUT: Duration = Duration::from_secs(30);
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(10);
 
 pub struct Parent {
-    host: Host,
-    port: u16,
-    credentials: Option<HeaderValue>,
+    pub(super) host: Host,
+    pub(super) port: u16,
+    pub(super) credentials: Option<HeaderValue>,
     /// Finds the credentials in an answer.
     pub redactor: Option<Redactor>,
     bypassed: Index,

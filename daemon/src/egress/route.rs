@@ -97,6 +97,6 @@ impl Ticket {
 }
 
 /// All that can be told without resolving it. A proxy completes a lone label with its own domain.
-fn looks_private(name: &Name) -> bool {
+pub(super) fn looks_private(name: &Name) -> bool {
     name.parents().next().is_none() || name.parents().any(|zone| PRIVATE_ZONES.contains(&zone))
 }

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::account::Account;
 use crate::config::{Shape, VmmKind};
+use crate::host::images::OnDemand;
 use crate::id::Id;
 
 const MAX_DESCRIPTORS: usize = 4;
@@ -40,6 +41,9 @@ pub enum Request {
     Destroy { machine: Id },
     /// Destroys every machine that was not adopted, and deletes every VMM build but these.
     Sweep { builds: Vec<Name> },
+    /// Builds a built-in template's root unless it is cached, and tries to link it among the blobs.
+    /// Answered with its blob. → the file
+    Image(OnDemand),
 }
 
 impl Request {
@@ -53,13 +57,13 @@ impl Request {
             | Self::Account { machine }
             | Self::Adopt { machine }
             | Self::Destroy { machine } => Some(*machine),
-            Self::Connect { .. } | Self::Sweep { .. } => None,
+            Self::Connect { .. } | Self::Sweep { .. } | Self::Image(_) => None,
         }
     }
 }
 
 /// The error is for people.
-pub type Answer = Result<Option<Account>, String>;
+pub type Answer<T = Account> = Result<Option<T>, String>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Share {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, ensure};
@@ -13,9 +14,11 @@ use super::cgroup::Cgroups;
 use super::jail::Jail;
 use super::message::{Answer, Name, Request, receive, send};
 use super::{launch, process};
+use crate::host::images::OnDemand;
 use crate::host::layout::{Layout, UID_RANGE};
 use crate::id::Id;
 use crate::net;
+use crate::snapshot::Blob;
 
 struct Server {
     layout: Layout,
@@ -31,7 +34,7 @@ struct Machines {
 }
 
 /// Serves until the API process is gone, and finishes the requests under way.
-pub fn run(socket: OwnedFd, layout: Layout, _image_dir: std::path::PathBuf) -> anyhow::Result<()> {
+pub fn run(socket: OwnedFd, layout: Layout, image_dir: PathBuf) -> anyhow::Result<()> {
     // A terminal's Ctrl-C must reach neither the helper nor the VMMs.
     rustix::process::setsid()?;
     // The jailer exits and leaves Firecracker behind, which must be reaped here.
@@ -48,6 +51,10 @@ pub fn run(socket: OwnedFd, layout: Layout, _image_dir: std::path::PathBuf) -> a
         while let Ok((request, fds)) = receive::<Request>(&socket) {
             let mut fds = fds.into_iter();
             let Some(reply) = fds.next() else { continue };
+            if let Request::Image(image) = request {
+                build_image(image, image_dir.clone(), server.layout.data().blobs(), reply);
+                continue;
+            }
             // One machine's requests run in order, so a teardown never overtakes what it removes.
             queues.retain(|_, last| last.try_recv() != Err(mpsc::TryRecvError::Disconnected));
             let (running, done) = mpsc::channel();
@@ -71,6 +78,17 @@ pub fn run(socket: OwnedFd, layout: Layout, _image_dir: std::path::PathBuf) -> a
     });
     server.cgroups.remove_if_empty();
     Ok(())
+}
+
+/// The helper does not wait for this thread when it exits, and the recipe dies with it.
+fn build_image(image: OnDemand, cache: PathBuf, blobs: PathBuf, reply: OwnedFd) {
+    let work = move || match image.root(&cache, &blobs) {
+        Ok((blob, file)) => send(reply, &Answer::<Blob>::Ok(Some(blob)), &[file.as_fd()]),
+        Err(error) => send(reply, &Answer::<Blob>::Err(format!("{error:#}")), &[]),
+    };
+    if let Err(error) = std::thread::Builder::new().spawn(work) {
+        tracing::error!(%error, "the helper cannot start a thread");
+    }
 }
 
 impl Server {
@@ -124,6 +142,7 @@ impl Server {
             }
             Request::Destroy { machine } => self.destroy(machine).map(|()| vec![]),
             Request::Sweep { builds } => self.sweep(&builds).map(|()| vec![]),
+            Request::Image(_) => anyhow::bail!("an image is not built in turn with the rest"),
         }
     }
 

@@ -31,6 +31,8 @@ pub struct Recipe {
     name: &'static str,
     what: &'static str,
     script: &'static str,
+    /// The recipe whose script this one reads.
+    extends: Option<&'static Recipe>,
     tools: &'static [(&'static str, &'static str)],
 }
 
@@ -38,18 +40,28 @@ pub const KERNEL: Recipe = Recipe {
     name: "kernel",
     what: "the guest kernel",
     script: include_str!("../../../images/kernel.sh"),
+    extends: None,
     tools: BUILD_TOOLS,
 };
 pub const BASE: Recipe = Recipe {
     name: "base",
     what: "the `base` template's image",
     script: include_str!("../../../images/base.sh"),
+    extends: None,
+    tools: BUILD_TOOLS,
+};
+const NODE: Recipe = Recipe {
+    name: "node",
+    what: "the `node` template's image",
+    script: include_str!("../../../images/node.sh"),
+    extends: Some(&BASE),
     tools: BUILD_TOOLS,
 };
 pub const FIRECRACKER: Recipe = Recipe {
     name: "firecracker",
     what: "the pinned Firecracker release",
     script: include_str!("../../../images/firecracker.sh"),
+    extends: None,
     tools: &[("curl", "curl"), ("tar", "tar")],
 };
 
@@ -66,7 +78,8 @@ pub struct Image {
 
 impl Recipe {
     fn dir_name(&self, args: &[&str]) -> String {
-        let digest = id::sha256(format!("{LIBRARY}{}{args:?}", self.script).as_bytes());
+        let extended = self.extends.map_or("", |recipe| recipe.script);
+        let digest = id::sha256(format!("{LIBRARY}{extended}{}{args:?}", self.script).as_bytes());
         format!("{}-{}", self.name, &digest[..16])
     }
 
@@ -110,6 +123,9 @@ impl Recipe {
         fs::create_dir_all(&scratch)?;
         fs::write(work.join("lib.sh"), LIBRARY)?;
         fs::write(work.join("recipe.sh"), self.script)?;
+        if let Some(recipe) = self.extends {
+            fs::write(work.join(format!("{}.sh", recipe.name)), recipe.script)?;
+        }
 
         // In a PID namespace, all that the recipe starts dies with this process.
         let mut command = Command::new("unshare");
@@ -181,8 +197,27 @@ impl Image {
     }
 }
 
+/// The images that the helper builds when they are first used.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum OnDemand {
+    Node,
+}
+
+impl OnDemand {
+    /// Where no link can be made among the blobs, the API process copies the file.
+    pub fn root(self, cache: &Path, blobs: &Path) -> anyhow::Result<(Blob, File)> {
+        let image = match self {
+            Self::Node => NODE.ensure(cache, &[])?,
+        };
+        let blob = image.index.files.get("root.erofs").context("the image lacks root.erofs")?;
+        let path = image.dir.join("root.erofs");
+        fs::hard_link(&path, blobs.join(&blob.id)).ok();
+        Ok((blob.clone(), File::open(path)?))
+    }
+}
+
 pub fn build_all(cache: &Path) -> anyhow::Result<()> {
-    [KERNEL, BASE].iter().try_for_each(|recipe| recipe.ensure(cache, &[]).map(drop))
+    [KERNEL, BASE, NODE].iter().try_for_each(|recipe| recipe.ensure(cache, &[]).map(drop))
 }
 
 /// Builds what is missing, and puts the `base` template's files among the blobs.

@@ -10,21 +10,22 @@ pub use capacity::{Capacity, NoRoom, Room};
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use anyhow::Context;
 use blastwall_protocol::rest::StartedFrom;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::shelf::Shelf;
 use crate::config::Config;
-use crate::machine::{Machine, Machines, Restore};
+use crate::machine::{Machine, Machines};
 use crate::snapshot::Pinned;
-use crate::template::{Templates, Variant};
+use crate::store::DEFAULT_TENANT;
+use crate::template::{self, Fault, Templates, Variant};
 
 pub struct Pool {
     machines: Arc<Machines>,
     templates: Arc<Templates>,
-    shelves: HashMap<Variant, Arc<Shelf>>,
+    /// By the name of a built-in template, or of one of the default tenant's.
+    shelves: HashMap<String, Arc<Shelf>>,
     closed: CancellationToken,
     tenders: TaskTracker,
 }
@@ -44,10 +45,7 @@ impl Pool {
         let mut shelves = HashMap::new();
         for (name, pool) in &config.pool {
             let shape = config.shape(pool.vcpus, pool.memory_mib).map_err(anyhow::Error::msg)?;
-            let variant = templates.variant(name, shape, config.defaults.disk_mib);
-            let variant =
-                variant.with_context(|| format!("[pool.{name}]: there is no such template"))?;
-            shelves.insert(variant.clone(), Arc::new(Shelf::new(variant, pool.bounds())));
+            shelves.insert(name.clone(), Arc::new(Shelf::new(name, shape, pool.bounds())));
         }
         Ok(Arc::new(Self {
             machines,
@@ -58,26 +56,32 @@ impl Pool {
         }))
     }
 
-    /// Builds the pooled templates' snapshots, then keeps the pool filled in the background.
+    /// Builds the snapshot of `base` if that is pooled, then fills the pool in the background.
     pub async fn start(self: &Arc<Self>) -> anyhow::Result<()> {
-        for (variant, shelf) in &self.shelves {
-            self.templates.snapshot(variant).await?;
+        if let Some(shelf) = self.shelves.get(template::BASE) {
+            shelf.aim(self).await?;
+        }
+        for (name, shelf) in &self.shelves {
+            if name != template::NODE && self.templates.get(DEFAULT_TENANT, name).is_none() {
+                tracing::warn!("[pool.{name}] stays empty until the operator builds that template");
+            }
             self.tenders.spawn(shelf.clone().tend(self.clone()));
         }
         Ok(())
     }
 
     /// A warm machine if there is one, and otherwise one restored now.
-    pub async fn take(&self, variant: &Variant) -> anyhow::Result<(Fresh, StartedFrom)> {
-        match self.shelves.get(variant).and_then(|shelf| shelf.take()) {
+    pub async fn take(&self, variant: &Variant) -> Result<(Fresh, StartedFrom), Fault> {
+        let shelf = self.shelves.get(&variant.template.info.name);
+        match shelf.and_then(|shelf| shelf.take(variant)) {
             Some(fresh) => Ok((fresh, StartedFrom::Pool)),
             None => Ok((self.restore(variant).await?, StartedFrom::Restore)),
         }
     }
 
-    async fn restore(&self, variant: &Variant) -> anyhow::Result<Fresh> {
-        let snapshot = self.templates.snapshot(variant).await?;
-        Ok(Fresh { machine: self.machines.restore(&snapshot, Restore::Clone).await?, snapshot })
+    async fn restore(&self, variant: &Variant) -> Result<Fresh, Fault> {
+        let (machine, snapshot) = self.templates.clone_of(variant, None).await?;
+        Ok(Fresh { machine, snapshot })
     }
 
     /// Stops refilling, and lets go of the idle machines.

@@ -1,10 +1,9 @@
-//! The idle machines of one snapshot, and the task that keeps up their number.
+//! The idle machines of one template, and the task that keeps up their number.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use blastwall_protocol::guest::Program;
 use futures::FutureExt;
 use futures::future::join_all;
 use parking_lot::Mutex;
@@ -13,15 +12,18 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
 use super::{Fresh, Pool};
+use crate::config::Shape;
 use crate::machine::back_off;
 use crate::metrics::METRICS;
-use crate::template::Variant;
+use crate::store::DEFAULT_TENANT;
+use crate::template::{Fault, Variant, startup};
 
 /// How often idle machines are checked, and how long a shelf keeps a size that nobody needs.
 const UPKEEP: Duration = Duration::from_secs(60);
 
 pub struct Shelf {
-    variant: Variant,
+    name: String,
+    shape: Shape,
     min: usize,
     max: usize,
     stock: Mutex<Stock>,
@@ -30,6 +32,8 @@ pub struct Shelf {
 }
 
 struct Stock {
+    /// What the name stands for, and what every idle machine came from.
+    variant: Option<Variant>,
     idle: VecDeque<Fresh>,
     /// Each miss raises it, up to `max`. Each quiet minute halves it, down to `min`.
     target: usize,
@@ -37,10 +41,10 @@ struct Stock {
 }
 
 impl Shelf {
-    pub fn new(variant: Variant, (min, max): (usize, usize)) -> Self {
-        let gauge = METRICS.pool_idle.with_label_values(&[&variant.template]);
-        let stock = Mutex::new(Stock { idle: VecDeque::new(), target: min, used: false });
-        Self { variant, min, max, stock, taken: Notify::new(), gauge }
+    pub fn new(name: &str, shape: Shape, (min, max): (usize, usize)) -> Self {
+        let gauge = METRICS.pool_idle.with_label_values(&[name]);
+        let stock = Stock { variant: None, idle: VecDeque::new(), target: min, used: false };
+        Self { name: name.into(), shape, min, max, stock: Mutex::new(stock), taken: Notify::new(), gauge }
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut Stock) -> T) -> T {
@@ -50,8 +54,12 @@ impl Shelf {
         outcome
     }
 
-    pub fn take(&self) -> Option<Fresh> {
+    /// Nothing for another template of the same name, such as another tenant's.
+    pub fn take(&self, variant: &Variant) -> Option<Fresh> {
         let fresh = self.change(|stock| {
+            if stock.variant.as_ref() != Some(variant) {
+                return None;
+            }
             stock.used = true;
             let alive = |fresh: &Fresh| fresh.machine.halted().now_or_never().is_none();
             let fresh = std::iter::from_fn(|| stock.idle.pop_front()).find(alive);
@@ -65,52 +73,72 @@ impl Shelf {
     }
 
     fn wanted(&self) -> usize {
-        self.change(|stock| stock.target.saturating_sub(stock.idle.len()))
+        self.change(|stock| match stock.variant {
+            Some(_) => stock.target.saturating_sub(stock.idle.len()),
+            None => 0,
+        })
+    }
+
+    /// Turns to the template that has the name now, and has its snapshot made.
+    pub async fn aim(&self, pool: &Pool) -> Result<Option<Variant>, Fault> {
+        let template = pool.templates.find(DEFAULT_TENANT, &self.name).await?;
+        let variant = template.map(|template| pool.templates.variant(template, self.shape, None));
+        self.change(|stock| {
+            if stock.variant != variant {
+                stock.idle.clear();
+                stock.variant.clone_from(&variant);
+            }
+        });
+        if let Some(variant) = &variant {
+            pool.templates.snapshot(variant, None).await?;
+        }
+        Ok(variant)
     }
 
     /// Runs until the pool closes. A restore is never cancelled half way.
     pub async fn tend(self: Arc<Self>, pool: Arc<Pool>) {
         let batch = (crate::host::cores() / 2).max(1);
         let (mut pause, mut upkeep_at) = (Duration::ZERO, Instant::now() + UPKEEP);
+        let mut renamed = pool.templates.changed.subscribe();
         loop {
             let work = async {
                 tokio::time::sleep(pause).await;
+                let mut variant = self.aim(&pool).await?;
                 while self.wanted() == 0 && Instant::now() < upkeep_at {
                     tokio::select! {
                         () = self.taken.notified() => {}
                         () = sleep_until(upkeep_at) => {}
+                        _ = renamed.changed() => variant = self.aim(&pool).await?,
                     }
                 }
                 pool.machines.foreground.lull().await;
+                Ok::<_, Fault>(variant)
             };
-            if pool.closed.run_until_cancelled(work).await.is_none() {
+            let Some(aimed) = pool.closed.run_until_cancelled(work).await else {
                 return self.change(|stock| stock.idle.clear());
-            }
+            };
             if Instant::now() >= upkeep_at {
                 self.upkeep().await;
                 upkeep_at = Instant::now() + UPKEEP;
             }
-            let added = join_all((0..self.wanted().min(batch)).map(|_| self.add(&pool))).await;
-            pause = match added.into_iter().find_map(Result::err) {
-                None => Duration::ZERO,
-                Some(error) => {
-                    tracing::warn!(
-                        template = self.variant.template,
-                        "cannot refill the pool: {error:#}"
-                    );
-                    back_off(pause)
+            let failure = match aimed {
+                Ok(Some(variant)) => {
+                    let adding = (0..self.wanted().min(batch)).map(|_| self.add(&pool, &variant));
+                    join_all(adding).await.into_iter().find_map(Result::err)
                 }
+                aimed => aimed.err(),
             };
+            pause = failure.map_or(Duration::ZERO, |fault| {
+                let error = fault.to_string();
+                tracing::warn!(template = self.name, error, "cannot refill the pool");
+                back_off(pause)
+            });
         }
     }
 
-    async fn add(&self, pool: &Pool) -> anyhow::Result<()> {
-        let fresh = pool.restore(&self.variant).await?;
-        // A clone faults its pages in, or has its code translated, on first use.
-        let user = &fresh.snapshot.template.user;
-        for program in [Program::Shell("true".into()), Program::Argv(vec!["true".into()])] {
-            fresh.machine.run(user, program).await?;
-        }
+    async fn add(&self, pool: &Pool, variant: &Variant) -> Result<(), Fault> {
+        let fresh = pool.restore(variant).await?;
+        startup::warm(&fresh.machine, &fresh.snapshot.template).await?;
         self.change(|stock| stock.idle.push_back(fresh));
         Ok(())
     }

@@ -1,15 +1,20 @@
 //! Finds the template that a request names, and the size that it asks for.
 
+use std::sync::Arc;
+
 use blastwall_protocol::rest::CreateSandbox;
 
 use super::{Caller, Error, Result, Service, check};
 use crate::config::Shape;
-use crate::template::{self, Variant};
+use crate::template::{self, Fault, Template, Variant};
+
+/// How many of the tenant's templates a hint names.
+const NAMES_SHOWN: usize = 20;
 
 impl Service {
     pub(super) async fn template_origin(
         &self,
-        _caller: &Caller,
+        caller: &Caller,
         request: &CreateSandbox,
     ) -> Result<(Variant, Shape, u32)> {
         check::require(!request.boot, || "`boot` needs `snapshot_id`".into())?;
@@ -20,11 +25,29 @@ impl Service {
             .check_disk(request.disk_mib.unwrap_or(config.defaults.disk_mib))
             .map_err(Error::Invalid)?;
         let name = request.template.as_deref().unwrap_or(template::BASE);
-        let missing = || Error::TemplateNotFound {
-            name: check::excerpt(name),
-            known: self.templates.names().join(", "),
-        };
-        let variant = self.templates.variant(name, shape, disk_mib).ok_or_else(missing)?;
-        Ok((variant, shape, disk_mib))
+        let template = self.find_template(caller, name).await?;
+        Ok((self.templates.variant(template, shape, Some(disk_mib)), shape, disk_mib))
+    }
+
+    /// A ready one, by name or id. Another tenant's does not exist.
+    pub async fn find_template(&self, caller: &Caller, name: &str) -> Result<Arc<Template>> {
+        let found = self.closing.run_until_cancelled(self.templates.find(&caller.tenant, name));
+        found.await.ok_or(Error::ShuttingDown)??.ok_or_else(|| self.no_template(caller, name))
+    }
+
+    pub fn no_template(&self, caller: &Caller, name: &str) -> Error {
+        let own = self.templates.select(|template| template.lineage.tenant == caller.tenant);
+        let own = own.iter().take(NAMES_SHOWN).map(|template| template.info.name.as_str());
+        let known: Vec<_> = template::BUILT_IN.into_iter().chain(own).collect();
+        Error::TemplateNotFound { name: check::excerpt(name), known: known.join(", ") }
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::Template(why) => Self::TemplateFailed(why),
+            Fault::Host(error) => error.into(),
+        }
     }
 }

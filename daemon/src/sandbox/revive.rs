@@ -9,6 +9,7 @@ use super::{Error, Result, Service};
 use crate::id::Id;
 use crate::machine::{Boot, Disk, Machine, Restore};
 use crate::snapshot::Pinned;
+use crate::template::{Fault, startup};
 use crate::store::{MachineRecord, ProcessRecord, RECORD_VERSION, SandboxRecord};
 
 /// The agent keeps no more than this many.
@@ -40,6 +41,9 @@ impl Service {
         let boot_reason = self.machines.obstacle(&origin, kind).or_else(asked);
         if boot_reason.is_none() {
             let machine = self.machines.restore(&origin, kind).await?;
+            if kind == Restore::Clone {
+                startup::after_clone(&machine, &origin.template, None).await?;
+            }
             machine.flush_disk().await?;
             return Ok(Revived {
                 machine,
@@ -57,6 +61,19 @@ impl Service {
             trusted_pem: &self.templates.trusted_pem,
         };
         let machine = self.machines.boot(boot).await?;
+        let restarted = async {
+            startup::start(&machine, &origin.template, None).await?;
+            match kind {
+                Restore::Clone => startup::after_clone(&machine, &origin.template, None).await,
+                Restore::Resume => Ok(()),
+            }
+        };
+        // A boot is the last way to a sandbox's files, so a server that fails must not bar it.
+        let boot_reason = match restarted.await {
+            Ok(()) => boot_reason,
+            Err(Fault::Template(why)) => boot_reason.map(|reason| format!("{reason}; then {why}")),
+            Err(fault) => return Err(fault.into()),
+        };
         machine.flush_disk().await?;
         Ok(Revived { machine, origin, started_from: StartedFrom::Boot, boot_reason })
     }

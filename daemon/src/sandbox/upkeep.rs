@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use chrono::{TimeDelta, Utc};
@@ -40,6 +41,7 @@ impl Service {
         };
         self.machines.blobs.collect(stored).await?;
         self.uploads.expire();
+        self.charge_templates().await?;
         self.collect_secrets().await?;
         self.store.forget_previews(Utc::now()).await?;
         let cutoff = Utc::now() - TimeDelta::seconds(self.config.retention.ended_seconds as i64);
@@ -56,6 +58,25 @@ impl Service {
                 self.store.forget_sandbox(id).await?;
             }
         }
+    }
+
+    /// Counts the snapshots that templates have gained. Those of a tenant without room are dropped,
+    /// and made again when they are needed.
+    async fn charge_templates(&self) -> anyhow::Result<()> {
+        for template in self.templates.select(|it| it.grown.swap(false, Ordering::SeqCst)) {
+            let (tenant, id) = (&template.lineage.tenant, template.id().parse()?);
+            let _turn = self.turn_for("templates", tenant).await;
+            let current = self.templates.get(tenant, &template.info.name);
+            if !current.is_some_and(|current| Arc::ptr_eq(&current, &template)) {
+                continue;
+            }
+            let bytes = self.templates.space(&template).await?;
+            if self.charge_storage(tenant, id, bytes).await.is_err() {
+                self.templates.drop_snapshots(&template).await?;
+                self.charge_storage(tenant, id, template.root().bytes).await.ok();
+            }
+        }
+        Ok(())
     }
 
     /// A create that was cut short can leave one.

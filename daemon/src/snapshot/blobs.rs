@@ -8,7 +8,7 @@ use std::fs::{self, File, Permissions};
 use std::io;
 use std::ops::Deref;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -83,6 +83,17 @@ impl Blobs {
     pub fn draft(self: &Arc<Self>, part: &str) -> Draft {
         let id = format!("{part}-{}", Id::generate());
         Draft { path: self.dir.join(&id), pin: self.pin([&id]) }
+    }
+
+    /// Moves a file in as `blob`, which the caller has pinned, unless that is there already.
+    pub fn adopt(&self, path: &Path, blob: &Blob) -> io::Result<()> {
+        if !blob.is_whole_at(&self.path(blob)) {
+            let file = File::open(path)?;
+            file.set_permissions(Permissions::from_mode(0o444))?;
+            file.sync_all()?;
+            fs::rename(path, self.path(blob))?;
+        }
+        self.sync()
     }
 
     /// Makes the names of sealed blobs outlast a power failure.

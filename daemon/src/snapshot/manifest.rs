@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use blastwall_protocol::rest::{CommandLine, ReadyCheck};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Shape, VmmKind};
@@ -50,6 +51,16 @@ pub struct TemplateInfo {
     /// Default: the user's home.
     pub cwd: Option<String>,
     pub env: BTreeMap<String, String>,
+    #[serde(default)]
+    pub commands: Commands,
+}
+
+/// A template's own commands. They go with every snapshot, which may outlive the template.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Commands {
+    pub start: Option<CommandLine>,
+    pub ready: Option<ReadyCheck>,
+    pub after_clone: Option<CommandLine>,
 }
 
 /// What must be the same for a snapshot's memory to be restored.

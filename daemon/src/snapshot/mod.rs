@@ -5,4 +5,4 @@ pub(crate) mod manifest;
 pub mod sparse;
 
 pub use blobs::{Blobs, Damaged, Draft, Pin, Pinned};
-pub use manifest::{Blob, GuestImage, Manifest, Platform, TemplateInfo, VmmBuild};
+pub use manifest::{Blob, Commands, GuestImage, Manifest, Platform, TemplateInfo, VmmBuild};

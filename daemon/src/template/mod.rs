@@ -1,28 +1,41 @@
 //! A template is an image that is booted once, warmed, and snapshotted for each shape.
 //!
 //! A snapshot is keyed by all that went into it, so a new agent, kernel, VMM or CA gets a new one.
+//! A `Template` never changes. Replacing one puts another under its name, and sandboxes pin the
+//! blobs that they came from, so none of them notices.
 
-use std::collections::HashMap;
-use std::sync::Arc;
+mod built_in;
+mod snapshots;
+pub mod startup;
 
-use anyhow::{Context, ensure};
-use blastwall_protocol::guest::{Ending, Program};
+pub use built_in::{BASE, BUILT_IN, NODE, built_in_config};
+pub use snapshots::Variant;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Weak};
+
+use anyhow::Context;
+use blastwall_protocol::rest::{ImageConfig, TemplateState};
 use parking_lot::Mutex;
-use tokio::sync::OnceCell;
+use tokio::sync::watch;
 
-use crate::config::{MIN_DISK_MIB, Shape};
 use crate::id;
-use crate::machine::{Boot, Capture, Disk, Keep, Machines};
-use crate::metrics::METRICS;
-use crate::snapshot::{GuestImage, Pin, Pinned, TemplateInfo};
-use crate::store::Store;
+use crate::machine::Machines;
+use crate::snapshot::{Blob, Commands, GuestImage, Pin, TemplateInfo};
+use crate::store::{DEFAULT_TENANT, Lineage, Store, TemplateRecord};
 
-pub const BASE: &str = "base";
-/// Leaves what most commands need in the guest's page cache, which all clones then share.
-const WARM_BASE: &str =
-    "python3 -c 'import json, re' && git --version && curl --version && sudo true";
 /// Raised by any change to how guests are booted that their files do not show.
 const BOOT_RECIPE: u32 = 1;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    /// The template's image or one of its commands is to blame. It may quote the guest.
+    #[error("{0}")]
+    Template(String),
+    #[error("{0:#}")]
+    Host(#[from] anyhow::Error),
+}
 
 pub struct Templates {
     machines: Arc<Machines>,
@@ -30,24 +43,53 @@ pub struct Templates {
     /// The certificates that guests trust, on top of their image's.
     pub trusted_pem: String,
     default_disk_mib: u32,
-    templates: HashMap<String, Arc<Template>>,
-    snapshots: Mutex<HashMap<Variant, Arc<OnceCell<Pinned>>>>,
+    /// Every template shares its kernel, agent and modules.
+    base: GuestImage,
+    index: Mutex<Index>,
+    preparing_node: Mutex<Option<built_in::Preparing>>,
+    /// Signalled when a name comes to mean another template, or none.
+    pub changed: watch::Sender<()>,
+}
+
+#[derive(Default)]
+struct Index {
+    /// By tenant and name.
+    named: BTreeMap<(String, String), Arc<Template>>,
+    /// A replaced template keeps its id for as long as some work holds on to it.
+    by_id: HashMap<String, Weak<Template>>,
 }
 
 pub struct Template {
-    info: TemplateInfo,
+    pub lineage: Lineage,
+    pub info: TemplateInfo,
+    pub config: ImageConfig,
     guest: GuestImage,
-    /// The digest of all that its snapshots have in common.
-    lineage: String,
+    snapshots: snapshots::Cells,
+    /// It has been replaced or deleted, so nothing more is stored for it.
+    retired: AtomicBool,
+    /// It has a snapshot that its tenant has not been charged for.
+    pub grown: AtomicBool,
     _pin: Pin,
 }
 
-/// Names one of a template's snapshots.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Variant {
-    pub template: String,
-    pub shape: Shape,
-    disk_mib: u32,
+impl Template {
+    pub fn id(&self) -> &str {
+        &self.lineage.template
+    }
+
+    pub fn root(&self) -> &Blob {
+        &self.guest.root
+    }
+
+    pub fn digest(&self) -> String {
+        digest(self.root(), &self.config, &self.info.commands)
+    }
+}
+
+/// Of all that a template holds, and of nothing that an upgrade changes.
+pub fn digest(root: &Blob, config: &ImageConfig, commands: &Commands) -> String {
+    let contents = serde_json::json!([root.id, config, commands]);
+    format!("sha256:{}", id::sha256(contents.to_string().as_bytes()))
 }
 
 impl Templates {
@@ -58,102 +100,118 @@ impl Templates {
         trusted_pem: String,
         config: &crate::config::Config,
     ) -> anyhow::Result<Arc<Self>> {
-        let info = TemplateInfo {
-            name: BASE.into(),
-            user: "user".into(),
-            cwd: None,
-            env: Default::default(),
-        };
-        let inputs = (BOOT_RECIPE, WARM_BASE, &machines.platform, &info, &base, &trusted_pem);
-        let lineage = id::sha256(&serde_json::to_vec(&inputs)?);
-        store.forget_template_snapshots(BASE, &lineage).await?;
-        let _pin = machines.blobs.pin(base.blobs().map(|(_, blob)| &blob.id));
-        let templates =
-            [(BASE.into(), Arc::new(Template { info, guest: base, lineage, _pin }))].into();
-        Ok(Arc::new(Self {
+        let this = Self {
             machines,
             store,
             trusted_pem,
             default_disk_mib: config.defaults.disk_mib,
-            templates,
+            base,
+            index: Mutex::default(),
+            preparing_node: Mutex::default(),
+            changed: watch::Sender::new(()),
+        };
+        this.install(this.built_in(BASE, this.base.root.clone()));
+        for record in this.store.templates_on_node(&[TemplateState::Ready]).await? {
+            this.install(this.assemble(&record)?);
+        }
+        for id in this.store.snapshotted_templates().await? {
+            let template = this.index.lock().by_id.get(&id).and_then(Weak::upgrade);
+            match template {
+                Some(it) => this.store.forget_template_snapshots(&id, &it.lineage.digest).await?,
+                None if id == NODE => {}
+                None => this.store.forget_template_snapshots(&id, "").await?,
+            }
+        }
+        Ok(Arc::new(this))
+    }
+
+    /// The template of a record that has its root. Nobody can find it until it is installed.
+    pub fn assemble(&self, record: &TemplateRecord) -> anyhow::Result<Arc<Template>> {
+        let root = record.root.clone().context("a stored template has no root")?;
+        let (config, commands) = (record.config.clone(), record.commands.clone());
+        let info = TemplateInfo {
+            name: record.name.clone(),
+            user: config.user.clone().unwrap_or("root".into()),
+            cwd: Some(
+                std::path::Path::new("/")
+                    .join(config.workdir.as_deref().unwrap_or("/"))
+                    .display()
+                    .to_string(),
+            ),
+            env: config.env.clone(),
+            commands,
+        };
+        Ok(self.template(&record.tenant, record.id.to_string(), root, info, config))
+    }
+
+    fn template(
+        &self,
+        tenant: &str,
+        id: String,
+        root: Blob,
+        info: TemplateInfo,
+        config: ImageConfig,
+    ) -> Arc<Template> {
+        let guest = GuestImage { root, ..self.base.clone() };
+        let (warm, platform) = (built_in::warm_up(&id), &self.machines.platform);
+        let inputs = serde_json::json!([BOOT_RECIPE, warm, platform, info, guest, self.trusted_pem]);
+        let digest = id::sha256(inputs.to_string().as_bytes());
+        Arc::new(Template {
+            lineage: Lineage { tenant: tenant.into(), template: id, digest },
+            _pin: self.machines.blobs.pin(guest.blobs().map(|(_, blob)| &blob.id)),
+            info,
+            config,
+            guest,
             snapshots: Mutex::default(),
-        }))
-    }
-
-    pub fn names(&self) -> Vec<&str> {
-        self.templates.keys().map(String::as_str).collect()
-    }
-
-    /// The snapshot to clone for this size, or `None` if there is no such template.
-    ///
-    /// A disk can grow but not shrink, and growing takes time. So the default size has a snapshot
-    /// of its own, which larger disks start from, and smaller ones start from the smallest.
-    pub fn variant(&self, template: &str, shape: Shape, disk_mib: u32) -> Option<Variant> {
-        let disk_mib =
-            if disk_mib >= self.default_disk_mib { self.default_disk_mib } else { MIN_DISK_MIB };
-        self.templates.contains_key(template).then(|| Variant {
-            template: template.into(),
-            shape,
-            disk_mib,
+            retired: AtomicBool::new(false),
+            grown: AtomicBool::new(false),
         })
     }
 
-    /// Builds the snapshot if need be. Callers that ask at the same time share one build.
-    pub async fn snapshot(&self, variant: &Variant) -> anyhow::Result<Pinned> {
-        let cell = {
-            let mut snapshots = self.snapshots.lock();
-            let cell = snapshots.entry(variant.clone()).or_default();
-            if cell
-                .get()
-                .is_some_and(|snapshot| self.machines.blobs.verify(snapshot.blobs()).is_err())
-            {
-                *cell = Arc::default();
-            }
-            cell.clone()
-        };
-        let snapshot = cell.get_or_try_init(|| self.load_or_build(variant)).await;
-        snapshot
-            .cloned()
-            .with_context(|| format!("cannot prepare the template `{}`", variant.template))
+    /// Gives the template that had its name.
+    pub fn install(&self, template: Arc<Template>) -> Option<Arc<Template>> {
+        let mut index = self.index.lock();
+        index.by_id.retain(|_, template| template.strong_count() > 0);
+        index.by_id.insert(template.id().into(), Arc::downgrade(&template));
+        let name = (template.lineage.tenant.clone(), template.info.name.clone());
+        let replaced = index.named.insert(name, template);
+        self.changed.send_replace(());
+        replaced
     }
 
-    async fn load_or_build(&self, variant: &Variant) -> anyhow::Result<Pinned> {
-        let template = self.templates.get(&variant.template).context("it does not exist")?;
-        let (blobs, Shape { vcpus, memory_mib }) = (&self.machines.blobs, variant.shape);
-        let size = format!("{vcpus}x{memory_mib}x{}", variant.disk_mib);
-        if let Some(stored) = self.store.template_snapshot(&variant.template, &size).await? {
-            let stored = blobs.hold(stored);
-            match blobs.verify(stored.blobs()) {
-                Ok(()) => return Ok(stored),
-                Err(damage) => {
-                    tracing::warn!(template = variant.template, "rebuilding a snapshot: {damage}")
-                }
-            }
+    pub fn uninstall(&self, id: &str) -> Option<Arc<Template>> {
+        let mut index = self.index.lock();
+        let template = index.by_id.remove(id)?.upgrade()?;
+        index.named.retain(|_, other| other.id() != id);
+        self.changed.send_replace(());
+        Some(template)
+    }
+
+    /// By name or id. It does not find `node` before its first use.
+    pub fn get(&self, tenant: &str, reference: &str) -> Option<Arc<Template>> {
+        let tenant = if BUILT_IN.contains(&reference) { DEFAULT_TENANT } else { tenant };
+        let index = self.index.lock();
+        let named = index.named.get(&(tenant.into(), reference.into())).cloned();
+        let template = named.or_else(|| index.by_id.get(reference)?.upgrade())?;
+        (template.lineage.tenant == tenant).then_some(template)
+    }
+
+    /// As `get`, but `node` is built if need be.
+    pub async fn find(
+        self: &Arc<Self>,
+        tenant: &str,
+        reference: &str,
+    ) -> anyhow::Result<Option<Arc<Template>>> {
+        if reference == NODE && self.get(tenant, NODE).is_none() {
+            self.prepare_node().await?;
         }
-        tracing::info!(target: crate::PROGRESS, parent: None, "Booting `{}` with {vcpus} vCPU and {memory_mib} MiB for its snapshot; this happens once", variant.template);
-        let snapshot = self.build(template, variant).await?;
-        self.store.save_template_snapshot(&size, &template.lineage, &snapshot).await?;
-        METRICS.snapshot_builds.inc();
-        Ok(snapshot)
+        Ok(self.get(tenant, reference))
     }
 
-    async fn build(&self, template: &Template, variant: &Variant) -> anyhow::Result<Pinned> {
-        let (guest, shape) = (&template.guest, variant.shape);
-        let disk = Disk::Empty { mib: variant.disk_mib };
-        let machine =
-            self.machines.boot(Boot { guest, shape, disk, trusted_pem: &self.trusted_pem }).await?;
-        let ending = machine.run(&template.info.user, Program::Shell(WARM_BASE.into())).await?;
-        ensure!(ending == Ending::Exited { code: 0 }, "its first command failed: {ending:?}");
-        let capture = Capture {
-            template: &template.info,
-            guest,
-            shape,
-            base: None,
-            keep: Keep::Frozen,
-            names: &Vec::new,
-        };
-        let snapshot = self.machines.capture(&machine, capture).await;
-        machine.destroy().await;
-        snapshot
+    /// Those that tenants have built, and that `wanted` picks.
+    pub fn select(&self, wanted: impl Fn(&Template) -> bool) -> Vec<Arc<Template>> {
+        let index = self.index.lock();
+        let built = index.named.values().filter(|template| !BUILT_IN.contains(&template.id()));
+        built.filter(|template| wanted(template)).cloned().collect()
     }
 }

@@ -81,7 +81,8 @@ mod tests {
     #[test]
     fn an_empty_writable_list_is_a_rule_and_a_missing_one_is_not() {
         let (name, user) = ("base".into(), "user".into());
-        let template = TemplateInfo { name, user, cwd: None, env: Default::default() };
+        let (env, commands) = Default::default();
+        let template = TemplateInfo { name, user, cwd: None, env, commands };
         assert_eq!(for_guest(&FilesystemPolicy::default(), &template), None);
         let rules = FilesystemPolicy { writable: Some(vec![]), hidden: vec![" .env\r".into()] };
         let sent = for_guest(&rules, &template).unwrap();
