@@ -1,15 +1,17 @@
 //! Flags that several commands share, and the parsers of their values.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use blastwall_protocol::rest::{CreateSandbox, Exec, FilesystemPolicy};
+use blastwall_protocol::rest::{CreateSandbox, CreateTemplate, Exec, FilesystemPolicy};
 
 use crate::console::note;
 use crate::failure::hinted;
+use crate::image::RegistryOptions;
 use crate::process::{self, DetachKey, Streams};
+use crate::text_file;
 
 /// In the `base` template.
 const GUEST_HOME: &str = "/home/user";
@@ -38,7 +40,7 @@ impl Vmm {
 pub struct SandboxOptions {
     /// Template to start from [default: base]
     #[arg(long, value_name = "NAME")]
-    template: Option<String>,
+    pub template: Option<String>,
     /// Start from this snapshot, by name or id, with its size, files and processes
     #[arg(long, conflicts_with_all = ["template", "vcpus", "memory"])]
     snapshot: Option<String>,
@@ -71,6 +73,24 @@ impl SandboxOptions {
             labels: self.label.into_iter().collect(),
             ..CreateSandbox::default()
         }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Image")]
+pub struct ImageOptions {
+    /// Start from an image: a registry's reference, oci:DIR[:TAG] or docker-archive:FILE[:TAG]
+    #[arg(long, value_name = "REF", conflicts_with_all = ["template", "snapshot"])]
+    image: Option<String>,
+    #[command(flatten)]
+    registry: RegistryOptions,
+}
+
+impl ImageOptions {
+    /// The reference, and the request for its template. It may read a password.
+    pub async fn request(&self) -> Result<Option<(&str, CreateTemplate)>> {
+        let Some(reference) = self.image.as_deref() else { return Ok(None) };
+        Ok(Some((reference, self.registry.request([reference]).await?)))
     }
 }
 
@@ -109,6 +129,9 @@ pub struct CommandOptions {
     /// Set a variable; NAME alone passes on your own value (repeatable)
     #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
     env: Vec<Pair>,
+    /// Read variables from a file of NAME=VALUE lines (repeatable)
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
     /// User to run as [default: the template's]
     #[arg(short, long, value_name = "NAME")]
     pub user: Option<String>,
@@ -136,16 +159,19 @@ pub struct CommandOptions {
 
 impl CommandOptions {
     pub fn request(&self) -> Result<Exec> {
-        if self.shell.is_none() && self.command.is_empty() {
-            return Err(hinted(
-                "no command was given",
-                "put a program after `--`, or give a shell line with `-c`",
-            ));
-        }
+        if self.is_missing() { Err(no_command()) } else { self.partial_request() }
+    }
+
+    pub fn is_missing(&self) -> bool {
+        self.shell.is_none() && self.command.is_empty()
+    }
+
+    /// Its `argv` may be empty, for an image to fill.
+    pub fn partial_request(&self) -> Result<Exec> {
         let mut exec = Exec {
             command: self.shell.clone(),
             argv: self.shell.is_none().then(|| self.command.clone()),
-            env: self.env.iter().cloned().collect(),
+            env: text_file::env::merged(&self.env_file, &self.env)?,
             cwd: self.cwd.clone(),
             user: self.user.clone(),
             timeout_seconds: self.timeout.map(|timeout| timeout.as_secs_f64()),
@@ -161,6 +187,10 @@ impl CommandOptions {
         let detach_key = self.terminal.detach_key;
         Streams { interactive: self.interactive, json: self.json, detach_key }
     }
+}
+
+pub fn no_command() -> anyhow::Error {
+    hinted("no command was given", "put a program after `--`, or give a shell line with `-c`")
 }
 
 #[derive(clap::Args)]
@@ -222,7 +252,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 }
 
 /// Every unit is binary, as it is for Docker and QEMU.
-fn mebibytes(text: &str) -> Result<u32, String> {
+pub fn mebibytes(text: &str) -> Result<u32, String> {
     let text = text.trim().to_lowercase();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let scale = match unit {

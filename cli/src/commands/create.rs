@@ -1,5 +1,6 @@
 //! `blastwall create`.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -7,9 +8,9 @@ use blastwall_protocol::rest::OnExpiry;
 
 use super::lifecycle::mention_boot;
 use crate::connection::Connection;
-use crate::console;
-use crate::options::{self, Pair, SandboxOptions, Ttl};
+use crate::options::{self, ImageOptions, Pair, SandboxOptions, Ttl};
 use crate::plan::PolicyOptions;
+use crate::{console, image, text_file};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  id=$(blastwall create --ttl 1h --allow example.com)")]
@@ -26,11 +27,16 @@ pub struct Args {
     /// Set a variable for every command; NAME alone passes on your own value (repeatable)
     #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = options::variable)]
     env: Vec<Pair>,
+    /// Read variables from a file of NAME=VALUE lines (repeatable)
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
     /// Print the whole sandbox as JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
     sandbox: SandboxOptions,
+    #[command(flatten)]
+    image: ImageOptions,
     #[command(flatten)]
     policy: PolicyOptions,
     #[command(flatten)]
@@ -51,9 +57,13 @@ pub async fn main(args: Args) -> Result<u8> {
         Expiry::Pause => OnExpiry::Pause,
     });
     request.idle_pause_seconds = args.idle_pause.map(options::whole_seconds);
-    request.env = args.env.into_iter().collect();
-    let plan = args.policy.plan(request)?;
-    let sandbox = plan.create(&args.connection.client().await?).await?.sandbox;
+    request.env = text_file::env::merged(&args.env_file, &args.env)?;
+    let mut plan = args.policy.plan(request)?;
+    let (wanted, client) = (args.image.request().await?, args.connection.client().await?);
+    if let Some((reference, request)) = &wanted {
+        plan.use_template(image::ensure_with(&client, reference, request).await?.name);
+    }
+    let sandbox = plan.create(&client).await?.sandbox;
     mention_boot(&sandbox);
     if args.json { console::print_json(&sandbox) } else { console::print(&sandbox.id) }?;
     Ok(0)

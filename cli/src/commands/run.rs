@@ -8,18 +8,21 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::Result;
-use blastwall_protocol::rest::{FilesystemPolicy, Isolation, OnExpiry};
+use blastwall_protocol::rest::{
+    CreateTemplate, FilesystemPolicy, ImageConfig, Isolation, OnExpiry, Template,
+};
 use tokio::time::{Instant, timeout};
 
 use super::lease::{Lease, leave};
 use super::lifecycle::mention_boot;
 use super::records::Records;
 use super::rescue;
-use crate::client::{ApiError, Client};
+use crate::client::{ApiError, Client, named};
 use crate::connection::{Connection, Target};
 use crate::console::note;
 use crate::failure::{self, hinted};
-use crate::options::{CommandOptions, SandboxOptions, Vmm};
+use crate::image;
+use crate::options::{CommandOptions, ImageOptions, SandboxOptions, Vmm, no_command};
 use crate::plan::{Created, Plan, PolicyOptions};
 use crate::private_daemon::{self, PrivateDaemon, PrivateOptions};
 use crate::process::{self, DetachKey, Outcome, Owner};
@@ -35,6 +38,7 @@ Examples:
   blastwall run -- python3 -c 'print(6 * 7)'
   blastwall run --dir . --allow '*.example.com' --timeout 10m -c 'make && make test'
   blastwall run --dir . --apply -- ./format.sh
+  blastwall run --image registry.example.com/python:3.12 -- python -V
   blastwall run -- sort < names.txt
   blastwall run -it --ask -- bash
   blastwall run --secret TOKEN@api.example.com -- ./deploy.sh
@@ -52,6 +56,11 @@ pub struct Args {
     worktree: WorktreeOptions,
     #[command(flatten)]
     sandbox: SandboxOptions,
+    #[command(flatten)]
+    image: ImageOptions,
+    /// Run this in place of the image's ENTRYPOINT, and leave out its CMD; '' for none
+    #[arg(long, value_name = "PROGRAM", conflicts_with = "shell", help_heading = "Image")]
+    entrypoint: Option<String>,
     #[command(flatten)]
     policy: PolicyOptions,
     #[command(flatten)]
@@ -72,7 +81,18 @@ pub async fn main(args: Args) -> Result<u8> {
 }
 
 async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemon>) -> Result<u8> {
-    let mut exec = args.command.request()?;
+    let mut exec = args.command.partial_request()?;
+    let wanted = match signals.race(args.image.request()).await {
+        Ok(wanted) => wanted?,
+        Err(signal) => return Ok(exit_code(signal)),
+    };
+    // A template is asked for its ENTRYPOINT and CMD only where there is nothing else to run.
+    let bare = args.command.is_missing() && args.entrypoint.is_none();
+    let consulted = args.sandbox.template.clone().filter(|_| bare);
+    if bare && wanted.is_none() && consulted.is_none() {
+        return Err(no_command());
+    }
+    let given = exec.argv.clone();
     let mut request = args.sandbox.request();
     let lease = Lease { timeout: args.command.timeout, started: Cell::new(None) };
     request.ttl_seconds = Some(Some(lease.length().as_secs()));
@@ -115,7 +135,24 @@ async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemo
         };
         attempts += 1;
         let joined = matches!(target, Target::Local(_)) && daemon.is_none();
-        match create(&client, &plan, signals).await {
+        let found = signals.race(find_template(&client, wanted.as_ref(), consulted.as_deref()));
+        let created = match found.await {
+            Ok(Ok(template)) => {
+                let config = template.map_or_else(ImageConfig::default, |template| {
+                    plan.use_template(template.name);
+                    template.config
+                });
+                let entrypoint = args.entrypoint.as_deref();
+                exec.argv = given.as_ref().map(|it| image::command_line(&config, entrypoint, it));
+                if exec.argv.as_ref().is_some_and(Vec::is_empty) {
+                    return Err(no_command());
+                }
+                create(&client, &plan, signals).await
+            }
+            Ok(Err(error)) => Ok(Err(error)),
+            Err(signal) => Err(signal),
+        };
+        match created {
             Ok(Ok(created)) => break (client, created),
             // Another run's private daemon can exit just after it was found.
             Ok(Err(error))
@@ -174,6 +211,18 @@ async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemo
         whole &= worktree.deliver(changes, signals).await;
     }
     result.map(|outcome| if whole { outcome.code() } else { process::PLATFORM_FAILED })
+}
+
+async fn find_template(
+    client: &Client,
+    wanted: Option<&(&str, CreateTemplate)>,
+    name: Option<&str>,
+) -> Result<Option<Template>> {
+    Ok(match (wanted, name) {
+        (Some((image, request)), _) => Some(image::ensure_with(client, image, request).await?),
+        (None, Some(name)) => Some(client.get(&named("templates", name)).await?),
+        (None, None) => None,
+    })
 }
 
 /// With `--dir`, relative paths start where the command does. A hidden one also stays hidden where

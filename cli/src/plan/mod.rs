@@ -6,16 +6,22 @@ mod secrets;
 pub use secrets::drop_temporary;
 
 use std::path::PathBuf;
+use std::pin::pin;
+use std::time::Duration;
 
 use anyhow::Result;
 use blastwall_protocol::rest::{
     CreateSandbox, EgressDefault, EgressMode, Exec, FilesystemPolicy, Policy, Sandbox,
 };
+use tokio::time::timeout;
 
 use crate::client::Client;
+use crate::console;
 use crate::options::FilesystemOptions;
 use crate::policy_file::Source;
 use secrets::Secrets;
+
+const QUIET_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Policy")]
@@ -95,40 +101,60 @@ impl Plan {
             Err(error) => error,
         };
         self.discard_secrets(client).await;
-        Err(match self.source.as_ref().and_then(Source::file) {
+        Err(self.locate(error))
+    }
+
+    /// Points a mistake in the policy to its line in the file.
+    pub fn locate(&self, error: anyhow::Error) -> anyhow::Error {
+        match self.source.as_ref().and_then(Source::file) {
             Some(file) => file.locate(error),
             None => error,
-        })
+        }
+    }
+
+    pub fn use_template(&mut self, template: String) {
+        self.request.template = Some(template);
     }
 
     pub async fn discard_secrets(&self, client: &Client) {
         self.secrets.discard(client).await;
     }
 
-    async fn try_create(&self, client: &Client) -> Result<Created> {
-        let mut request = self.request.clone();
+    /// The policy, or else the name of a stored one. It stores the temporary secrets.
+    pub async fn policy(&self, client: &Client) -> Result<(Option<Policy>, Option<String>)> {
         let adds = self.extra != Policy::default() || !self.secrets.is_empty();
-        request.policy = match &self.source {
-            None => adds.then(Policy::default),
-            Some(Source::File(file)) => Some(file.policy.clone()),
+        let mut policy = match &self.source {
+            None if adds => Policy::default(),
+            None => return Ok((None, None)),
+            Some(Source::File(file)) => file.policy.clone(),
             Some(Source::Stored(name)) if adds || self.defer_filesystem => {
-                Some(client.stored_policy(name).await?.policy)
+                client.stored_policy(name).await?.policy
             }
-            Some(Source::Stored(name)) => {
-                request.policy_name = Some(name.clone());
-                None
-            }
+            Some(Source::Stored(name)) => return Ok((None, Some(name.clone()))),
         };
-        let mut filesystem = None;
-        if let Some(policy) = &mut request.policy {
-            add(policy, self.extra.clone());
-            self.secrets.attach(client, policy).await?;
-            if self.defer_filesystem && policy.filesystem != FilesystemPolicy::default() {
-                client.validate_policy(policy).await?;
-                filesystem = Some(std::mem::take(&mut policy.filesystem));
-            }
+        add(&mut policy, self.extra.clone());
+        self.secrets.attach(client, &mut policy).await?;
+        Ok((Some(policy), None))
+    }
+
+    async fn try_create(&self, client: &Client) -> Result<Created> {
+        let (mut request, mut filesystem) = (self.request.clone(), None);
+        (request.policy, request.policy_name) = self.policy(client).await?;
+        if let Some(policy) = &mut request.policy
+            && self.defer_filesystem
+            && policy.filesystem != FilesystemPolicy::default()
+        {
+            client.validate_policy(policy).await?;
+            filesystem = Some(std::mem::take(&mut policy.filesystem));
         }
-        Ok(Created { sandbox: client.create(&request).await?, filesystem })
+        let mut creating = pin!(client.create(&request));
+        if request.template.as_deref() == Some("node") {
+            if let Ok(sandbox) = timeout(QUIET_WAIT, &mut creating).await {
+                return Ok(Created { sandbox: sandbox?, filesystem });
+            }
+            console::say("Waiting for the `node` template, which a host builds on its first use");
+        }
+        Ok(Created { sandbox: creating.await?, filesystem })
     }
 }
 

@@ -52,9 +52,10 @@ impl From<Error> for BuildFailure {
             Error::ShuttingDown | Error::Draining | Error::Interrupted => {
                 Self::platform(Reason::Interrupted, detail)
             }
-            Error::HostFull(_) | Error::HostDiskFull(_) | Error::Damaged(_) | Error::Internal(_) => {
-                Self::platform(Reason::Internal, detail)
-            }
+            Error::HostFull(_)
+            | Error::HostDiskFull(_)
+            | Error::Damaged(_)
+            | Error::Internal(_) => Self::platform(Reason::Internal, detail),
             _ => Self::user(Reason::Refused, detail),
         }
     }

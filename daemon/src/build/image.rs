@@ -88,14 +88,15 @@ impl Job {
 }
 
 pub(super) fn config_of(image: oci::ImageConfig) -> ImageConfig {
-    let oci::ImageConfig { env, user, working_dir, entrypoint, cmd, shell, .. } = image;
+    let oci::ImageConfig { env, user, working_dir, entrypoint, cmd, shell, on_build } = image;
     let env = env.into_iter().collect();
-    ImageConfig { user, workdir: working_dir, env, entrypoint, cmd, shell }
+    ImageConfig { user, workdir: working_dir, env, entrypoint, cmd, shell, on_build }
 }
 
 /// An image's settings go with each of its commands, so they have the limits of a request's.
 pub(super) fn check_config(config: &ImageConfig) -> Result<(), BuildFailure> {
     let words = config.entrypoint.iter().chain(&config.cmd).chain(&config.shell);
+    let words = words.chain(&config.on_build);
     let (user, workdir) = (config.user.as_deref(), config.workdir.as_deref());
     let checks = [
         check::env(&config.env),

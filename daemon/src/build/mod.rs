@@ -139,7 +139,8 @@ impl Builds {
         let (twin, pending) = {
             let pending = self.pending.lock();
             let own = || pending.iter().filter(|(_, build)| build.tenant == *tenant);
-            let same = |build: &Pending| build.fingerprint == fingerprint && !build.stop.is_cancelled();
+            let same =
+                |build: &Pending| build.fingerprint == fingerprint && !build.stop.is_cancelled();
             (own().find(|(_, build)| same(build)).map(|(id, _)| id.to_string()), own().count())
         };
         if let Some(twin) = twin
@@ -251,8 +252,10 @@ impl Builds {
             build.stop.cancel();
             build.done.clone().cancelled_owned()
         };
-        let endings: Vec<_> =
-            records.iter().filter_map(|record| self.pending.lock().get(&record.id).map(stop)).collect();
+        let endings: Vec<_> = records
+            .iter()
+            .filter_map(|record| self.pending.lock().get(&record.id).map(stop))
+            .collect();
         futures::future::join_all(endings).await;
     }
 

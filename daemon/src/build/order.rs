@@ -111,8 +111,9 @@ impl Order {
         };
         let Self { name, source, logins, pull, commands } = self;
         let (tenant, kind, reference) = (&caller.tenant, source.kind(), source.reference());
-        let all =
-            serde_json::json!([tenant, name, kind, reference, upload, steps, logins, pull, commands]);
+        let all = serde_json::json!([
+            tenant, name, kind, reference, upload, steps, logins, pull, commands
+        ]);
         id::sha256(all.to_string().as_bytes())
     }
 }
@@ -261,7 +262,8 @@ mod tests {
 
     #[test]
     fn a_bad_request_names_its_field() {
-        let login = |registry: Value| json!([{"registry": registry, "username": "u", "password": "p"}]);
+        let login =
+            |registry: Value| json!([{"registry": registry, "username": "u", "password": "p"}]);
         for (request, words) in [
             (json!({}), "give one of"),
             (json!({"image": "UPPER CASE"}), "`image`"),

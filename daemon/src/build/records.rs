@@ -96,7 +96,8 @@ impl Builds {
     /// Removes what a build needed only while it ran.
     pub(super) async fn clear_up(&self, record: &TemplateRecord) {
         self.destroy_sandboxes(&record.tenant, record.id).await;
-        if let Err(error) = unless_absent(tokio::fs::remove_dir_all(self.scratch(record.id)).await) {
+        if let Err(error) = unless_absent(tokio::fs::remove_dir_all(self.scratch(record.id)).await)
+        {
             tracing::warn!(build = %record.id, "cannot remove its directory: {error}");
         }
     }

@@ -20,13 +20,16 @@ use super::{Egress, Layer, Layers};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// The error says why a name has none.
+type Addresses = Result<Vec<IpAddr>, String>;
+
 /// The way out for one build.
 #[derive(Clone)]
 pub struct Pull {
     egress: Arc<Egress>,
     tenant: Arc<str>,
-    /// By name: its addresses, or why it has none.
-    cleared: Arc<Mutex<HashMap<String, Result<Vec<IpAddr>, String>>>>,
+    /// By name.
+    cleared: Arc<Mutex<HashMap<String, Addresses>>>,
 }
 
 impl Pull {
@@ -119,7 +122,7 @@ impl Pull {
         Ok(())
     }
 
-    async fn addresses_of(&self, name: &Name) -> Result<Vec<IpAddr>, String> {
+    async fn addresses_of(&self, name: &Name) -> Addresses {
         match self.egress.resolver.resolve(name).await {
             Ok(found) if found.is_empty() => Err(format!("{name} has no address")),
             found => found.map_err(|error| format!("cannot resolve {name}: {error}")),
@@ -136,7 +139,9 @@ impl Resolve for Pull {
             let cleared = this.cleared.lock().get(name.as_str()).cloned();
             let found = match cleared {
                 Some(cleared) => cleared?,
-                None if proxy == Some(&Host::Name(name.clone())) => this.addresses_of(&name).await?,
+                None if proxy == Some(&Host::Name(name.clone())) => {
+                    this.addresses_of(&name).await?
+                }
                 None => return Err(format!("{name} has not been cleared").into()),
             };
             Ok(Box::new(found.into_iter().map(|address| SocketAddr::new(address, 0))) as Addrs)

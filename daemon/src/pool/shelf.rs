@@ -44,7 +44,15 @@ impl Shelf {
     pub fn new(name: &str, shape: Shape, (min, max): (usize, usize)) -> Self {
         let gauge = METRICS.pool_idle.with_label_values(&[name]);
         let stock = Stock { variant: None, idle: VecDeque::new(), target: min, used: false };
-        Self { name: name.into(), shape, min, max, stock: Mutex::new(stock), taken: Notify::new(), gauge }
+        Self {
+            name: name.into(),
+            shape,
+            min,
+            max,
+            stock: Mutex::new(stock),
+            taken: Notify::new(),
+            gauge,
+        }
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut Stock) -> T) -> T {

@@ -9,8 +9,8 @@ use super::{Error, Result, Service};
 use crate::id::Id;
 use crate::machine::{Boot, Disk, Machine, Restore};
 use crate::snapshot::Pinned;
-use crate::template::{Fault, startup};
 use crate::store::{MachineRecord, ProcessRecord, RECORD_VERSION, SandboxRecord};
+use crate::template::{Fault, startup};
 
 /// The agent keeps no more than this many.
 const MAX_INHERITED: usize = 512;

@@ -72,7 +72,8 @@ impl Store {
     }
 
     pub async fn ready_template(&self, tenant: &str, name: &str) -> Result<Option<TemplateRecord>> {
-        let sql = "SELECT record FROM templates WHERE tenant = $1 AND name = $2 AND state = 'ready'";
+        let sql =
+            "SELECT record FROM templates WHERE tenant = $1 AND name = $2 AND state = 'ready'";
         let query = sqlx::query_scalar(sql).bind(tenant).bind(name);
         query.fetch_optional(&self.readers).await?.map(decode).transpose()
     }

@@ -54,7 +54,8 @@ impl Store {
 
     /// Forgets the template's snapshots, but for those of the lineage `kept`.
     pub async fn forget_template_snapshots(&self, template: &str, kept: &str) -> Result<()> {
-        let sql = "DELETE FROM template_snapshots WHERE node = $1 AND template = $2 AND lineage <> $3";
+        let sql =
+            "DELETE FROM template_snapshots WHERE node = $1 AND template = $2 AND lineage <> $3";
         sqlx::query(sql).bind(&self.node).bind(template).bind(kept).execute(&self.writer).await?;
         Ok(())
     }

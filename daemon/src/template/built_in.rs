@@ -22,7 +22,9 @@ pub(super) type Preparing = Shared<BoxFuture<'static, Result<(), String>>>;
 /// Leaves what most commands need in the guest's page cache, which all clones then share.
 pub(super) fn warm_up(id: &str) -> Option<&'static str> {
     match id {
-        BASE => Some("python3 -c 'import json, re' && git --version && curl --version && sudo true"),
+        BASE => {
+            Some("python3 -c 'import json, re' && git --version && curl --version && sudo true")
+        }
         NODE => Some("node -e '' && git --version && sudo true"),
         _ => None,
     }

@@ -154,7 +154,8 @@ impl Templates {
     ) -> Arc<Template> {
         let guest = GuestImage { root, ..self.base.clone() };
         let (warm, platform) = (built_in::warm_up(&id), &self.machines.platform);
-        let inputs = serde_json::json!([BOOT_RECIPE, warm, platform, info, guest, self.trusted_pem]);
+        let inputs =
+            serde_json::json!([BOOT_RECIPE, warm, platform, info, guest, self.trusted_pem]);
         let digest = id::sha256(inputs.to_string().as_bytes());
         Arc::new(Template {
             lineage: Lineage { tenant: tenant.into(), template: id, digest },

@@ -46,7 +46,11 @@ impl Templates {
     }
 
     /// Builds the snapshot if need be. Callers that ask at the same time share one build.
-    pub async fn snapshot(&self, variant: &Variant, log: Option<Sink<'_>>) -> Result<Pinned, Fault> {
+    pub async fn snapshot(
+        &self,
+        variant: &Variant,
+        log: Option<Sink<'_>>,
+    ) -> Result<Pinned, Fault> {
         let cell = {
             let mut cells = variant.template.snapshots.lock();
             let cell = cells.entry((variant.shape, variant.disk_mib)).or_default();

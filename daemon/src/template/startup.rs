@@ -207,6 +207,7 @@ impl Process {
             terminal: None,
             timeout_ms: limit.map(|limit| limit.as_millis() as u64),
             rules: Vec::new(),
+            kill_leftovers: false,
         };
         let channel = machine.agent.open(&Request::Spawn(spawn.into())).await?;
         Ok(Self { id, channel, tail: VecDeque::new() })
@@ -221,7 +222,10 @@ impl Process {
                     return Ok(exit.ending);
                 }
                 Frame::Message(Reply::Failed(failure)) => {
-                    return Ok(Ending::FailedToStart { not_found: false, message: failure.message });
+                    return Ok(Ending::FailedToStart {
+                        not_found: false,
+                        message: failure.message,
+                    });
                 }
                 Frame::Output { stream, offset, data } => {
                     log.into_iter().for_each(|log| log(&data));

@@ -117,6 +117,8 @@ pub struct ImageConfig {
     pub cmd: Vec<String>,
     /// What a Dockerfile's `SHELL` set, if anything did.
     pub shell: Vec<String>,
+    /// Its `ONBUILD` instructions, which are never run.
+    pub on_build: Vec<String>,
 }
 
 /// A template, or the attempt to build one.
