@@ -1,13 +1,36 @@
-//! Finds out whom a request is made for, from its key or its ticket.
+//! Finds out whom a request is made for, from its key or its ticket, and ends the request and its
+//! answer as soon as that key stops working. Upgraded connections see to that themselves.
 
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
+use blastwall_protocol::rest::TENANT_HEADER;
+use futures::FutureExt;
+use futures::future::{BoxFuture, Fuse};
+use hyper::body::{Frame, SizeHint};
 
 use super::Shared;
 use super::problem::{Problem, Result};
-use crate::sandbox::{Caller, Service};
+use crate::sandbox::{Caller, Error, Service, Slot};
+
+/// Counts a request among its tenant's open ones, for as long as any copy is held.
+#[derive(Clone)]
+pub struct Admitted {
+    _slot: Option<Arc<Slot>>,
+}
+
+/// An answer that is aborted when its caller lapses.
+struct Revocable {
+    body: Body,
+    lapsed: Fuse<BoxFuture<'static, Error>>,
+    _admitted: Admitted,
+}
 
 pub(super) fn caller(service: &Service, headers: &HeaderMap) -> Result<Caller> {
     let value =
@@ -24,26 +47,85 @@ pub async fn require_key(
     mut request: Request,
     next: Next,
 ) -> Result<Response> {
+    let holder = identify(&api, &mut request)?;
+    let (caller, admitted) = match admit(&api.service, holder.clone(), &mut request) {
+        Ok(admitted) => admitted,
+        Err(error) => return Ok(turn_away(holder, error)),
+    };
+    request.extensions_mut().insert(caller.clone());
+    request.extensions_mut().insert(admitted.clone());
+    // A key may revoke itself, and should hear that it did. No DELETE streams anything.
+    if request.method() == Method::DELETE {
+        return Ok(next.run(request).await);
+    }
+    let mut lapsed = caller.lapsed().boxed().fuse();
+    tokio::select! {
+        biased;
+        error = &mut lapsed => Ok(turn_away(caller, error)),
+        response = next.run(request) => {
+            Ok(response.map(|body| Body::new(Revocable { body, lapsed, _admitted: admitted })))
+        }
+    }
+}
+
+fn identify(api: &Shared, request: &mut Request) -> Result<Caller> {
     let ticket = if request.headers().contains_key(header::AUTHORIZATION) {
         // Beside a key, a `ticket` may be meant for a guest's server. One of ours is not.
-        take_ticket(&mut request, |ticket| api.tickets.redeem(ticket).is_some());
+        take_ticket(request, |ticket| api.tickets.redeem(ticket).is_some());
         None
     } else {
-        take_ticket(&mut request, |_| true)
+        take_ticket(request, |_| true)
     };
-    let caller = match ticket {
-        None => caller(&api.service, request.headers())?,
-        Some(_) if request.method() != Method::GET => {
-            return Err(refuse("a ticket works only for a GET"));
-        }
+    match ticket {
+        None => caller(&api.service, request.headers()),
+        Some(_) if request.method() != Method::GET => Err(refuse("a ticket works only for a GET")),
         Some(ticket) => api
             .tickets
             .redeem(&ticket)
-            .filter(|caller| !api.service.keys.is_revoked(caller))
-            .ok_or_else(|| refuse("the ticket is not valid, used or expired"))?,
-    };
-    request.extensions_mut().insert(caller);
-    Ok(next.run(request).await)
+            .ok_or_else(|| refuse("the ticket is not valid, used or expired")),
+    }
+}
+
+fn admit(
+    service: &Service,
+    mut caller: Caller,
+    request: &mut Request,
+) -> Result<(Caller, Admitted), Error> {
+    let admitted = Admitted { _slot: service.admit_request(&caller)?.map(Arc::new) };
+    if let Some(name) = request.headers_mut().remove(TENANT_HEADER) {
+        caller = service.keys.act_as(caller, String::from_utf8_lossy(name.as_bytes()).trim())?;
+    }
+    Ok((caller, admitted))
+}
+
+/// The answer carries the caller, for the audit log.
+fn turn_away(caller: Caller, error: Error) -> Response {
+    let mut response = Problem::from(error).into_response();
+    response.extensions_mut().insert(caller);
+    response
+}
+
+impl HttpBody for Revocable {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        match self.lapsed.poll_unpin(cx) {
+            Poll::Ready(error) => Poll::Ready(Some(Err(axum::Error::new(error)))),
+            Poll::Pending => Pin::new(&mut self.body).poll_frame(cx),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
 }
 
 /// Removes the ticket from the query, so that neither a handler nor a guest sees it.

@@ -29,27 +29,36 @@ async fn create_key(
 }
 
 /// List keys, newest first
+///
+/// An operator gets every tenant's, unless it names one.
 #[utoipa::path(get, path = "/v1/keys", tag = "keys",
-    params(("limit" = Option<u32>, Query), ("cursor" = Option<String>, Query)),
+    params(("tenant" = Option<String>, Query), ("limit" = Option<u32>, Query), ("cursor" = Option<String>, Query)),
     responses((status = 200, description = "One page", body = Page<Key>)))]
 async fn list_keys(
     State(api): State<Shared>,
     Extension(caller): Extension<Caller>,
     mut query: Query,
 ) -> Result<Json<Page<Key>>> {
-    let paging = query.paging()?;
+    let (tenant, paging) = (query.optional::<String>("tenant")?, query.paging()?);
     query.finish()?;
-    Ok(Json(api.service.list_keys(&caller, paging).await?))
+    Ok(Json(api.service.list_keys(&caller, tenant.as_deref(), paging).await?))
 }
 
 /// Revoke a key that is no wider than the caller's
-#[utoipa::path(delete, path = "/v1/keys/{id}", tag = "keys", params(("id" = String, Path)),
+///
+/// The keys that it made, its open streams, its tickets and its previews end with it.
+#[utoipa::path(delete, path = "/v1/keys/{id}", tag = "keys",
+    params(("id" = String, Path),
+        ("keep_children" = Option<bool>, Query, description = "Hand the keys that it made to its own maker")),
     responses((status = 204, description = "Revoked")))]
 async fn revoke_key(
     State(api): State<Shared>,
     Extension(caller): Extension<Caller>,
     Path(id): Path<String>,
+    mut query: Query,
 ) -> Result<StatusCode> {
-    api.service.revoke_key(&caller, &id).await?;
+    let keep_children = query.flag("keep_children")?;
+    query.finish()?;
+    api.service.revoke_key(&caller, &id, keep_children).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -49,6 +49,37 @@ impl From<Error> for Problem {
                     "`blastwall key create` makes a key with the scopes and secrets that you name",
                 ),
             ),
+            Error::KeyRevoked | Error::KeyExpired => (S::UNAUTHORIZED, "unauthorized", None),
+            Error::KeyLimited => (S::FORBIDDEN, "key_limited", None),
+            Error::Wider(_) => (S::FORBIDDEN, "key_too_wide", None),
+            Error::OutsideCeiling(_) => (S::FORBIDDEN, "outside_ceiling", None),
+            Error::BelongsToWork(_) => {
+                (S::CONFLICT, "sandbox_owned", text("it can still be inspected and destroyed"))
+            }
+            Error::TenantNotFound(_) => (
+                S::NOT_FOUND,
+                "tenant_not_found",
+                text("`blastwall tenant ls` shows the ones that do"),
+            ),
+            Error::TenantExists(_) => (S::CONFLICT, "tenant_exists", None),
+            Error::TenantSuspended => {
+                (S::FORBIDDEN, "tenant_suspended", text("only the operator can resume it"))
+            }
+            Error::TenantDeleting => {
+                (S::CONFLICT, "tenant_deleting", text("deleting it again finishes that"))
+            }
+            Error::TenantInUse(_) => {
+                (S::CONFLICT, "tenant_in_use", text("`force` (or `--force`) destroys them too"))
+            }
+            Error::DefaultTenant => (S::CONFLICT, "tenant_built_in", None),
+            Error::Quota(_) => (
+                S::TOO_MANY_REQUESTS,
+                "quota_exceeded",
+                text(
+                    "`blastwall tenant inspect` shows the quota and its use; `wait_seconds` queues for sandboxes, vCPUs and memory",
+                ),
+            ),
+            Error::RateLimited(_) => (S::TOO_MANY_REQUESTS, "rate_limited", None),
             Error::KeyNotFound(_) => {
                 (S::NOT_FOUND, "key_not_found", text("`blastwall key ls` shows the ones that do"))
             }
@@ -205,7 +236,9 @@ impl IntoResponse for Problem {
     fn into_response(self) -> Response {
         let status =
             StatusCode::from_u16(self.0.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        let mut response = (status, axum::Json(self.0)).into_response();
+        let mut response = (status, axum::Json(&self.0)).into_response();
+        // For the audit log.
+        response.extensions_mut().insert(*self.0);
         let mut set =
             |name, value| response.headers_mut().insert(name, HeaderValue::from_static(value));
         set(header::CONTENT_TYPE, "application/problem+json");

@@ -16,7 +16,7 @@ const PROXY_ORDERS: [&str; 3] = ["x-accel-redirect", "x-sendfile", "x-lighttpd-s
 
 /// The request's target must be a path, and its headers fit for the guest to see.
 pub async fn relay(tunnel: Tunnel, mut request: Request) -> Result<Response> {
-    let Tunnel { stream, cut, hold } = tunnel;
+    let Tunnel { stream, cut, hold, caller } = tunnel;
     let failed = |error: hyper::Error| {
         Problem::new(
             StatusCode::BAD_GATEWAY,
@@ -41,12 +41,11 @@ pub async fn relay(tunnel: Tunnel, mut request: Request) -> Result<Response> {
             let server = hyper::upgrade::on(&mut response);
             tokio::spawn(async move {
                 if let Ok((client, server)) = tokio::try_join!(client, server) {
-                    tokio::io::copy_bidirectional(
-                        &mut TokioIo::new(client),
-                        &mut TokioIo::new(server),
-                    )
-                    .await
-                    .ok();
+                    let (mut client, mut server) = (TokioIo::new(client), TokioIo::new(server));
+                    tokio::select! {
+                        _ = caller.lapsed() => {}
+                        _ = tokio::io::copy_bidirectional(&mut client, &mut server) => {}
+                    }
                 }
             });
         }

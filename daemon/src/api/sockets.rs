@@ -21,6 +21,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::Shared;
+use super::auth::Admitted;
 use super::extract::{Path, Query};
 use super::ports::Target;
 use super::problem::{Problem, Result};
@@ -63,6 +64,7 @@ fn accept(upgrade: Upgrade) -> Result<WebSocketUpgrade> {
 async fn attach(
     State(api): State<Shared>,
     Extension(caller): Extension<Caller>,
+    Extension(admitted): Extension<Admitted>,
     Path((id, process)): Path<(String, String)>,
     mut query: Query,
     upgrade: Upgrade,
@@ -72,7 +74,7 @@ async fn attach(
     let reader =
         api.service.output(&caller, &id, &process, offsets.map(Option::unwrap_or_default)).await?;
     Ok(accept(upgrade)?.on_upgrade(async move |socket| {
-        let (mut sink, mut messages) = socket.split();
+        let (_admitted, (mut sink, mut messages)) = (admitted, socket.split());
         let (service, caller, id, process) = (&api.service, &caller, id.as_str(), process.as_str());
         let write = |data: Bytes, close| {
             service.write_stdin(
@@ -110,6 +112,7 @@ async fn attach(
             None
         };
         let ending = tokio::select! {
+            error = caller.lapsed() => Some(error.to_string()),
             ending = input => ending,
             ending = send_output(reader, &mut sink) => ending,
         };
@@ -144,7 +147,7 @@ async fn tunnel(
     Target { id, port }: Target,
     upgrade: Upgrade,
 ) -> Result<Response> {
-    api.service.inspect(&caller, &id).await?;
+    api.service.may_dial(&caller, &id).await?;
     let upgrade = accept(upgrade)?;
     let Tunnel { stream, cut, .. } = api.service.dial(&caller, &id, port).await?;
     Ok(upgrade.on_upgrade(async move |socket| {
@@ -183,7 +186,11 @@ async fn tunnel(
                 sink.send(message).await.map_err(|_| None)?;
             }
         };
-        let ending = tokio::try_join!(inward, outward).err().flatten();
+        let ending = tokio::select! {
+            biased;
+            error = caller.lapsed() => Some(error.to_string()),
+            ending = async { tokio::try_join!(inward, outward) } => ending.err().flatten(),
+        };
         close(sink, messages, ending).await;
     }))
 }

@@ -62,11 +62,16 @@ impl Session {
 
     /// Replaces the policy. Connections that carry what it forbids are cut before this returns.
     pub async fn set_layers(&self, layers: Layers) {
-        let closing = self.amend(None, |ledger| ledger.layers = layers);
-        self.changed.notify_waiters();
-        for gone in closing {
+        for gone in self.switch_layers(layers) {
             gone.cancelled().await;
         }
+    }
+
+    /// As `set_layers`, without the wait. Each token tells when one of those connections is gone.
+    pub fn switch_layers(&self, layers: Layers) -> Vec<CancellationToken> {
+        let closing = self.amend(None, |ledger| ledger.layers = layers);
+        self.changed.notify_waiters();
+        closing
     }
 
     /// Holds from the next request on, also on connections that are open. Those that pass unread to
@@ -84,7 +89,7 @@ impl Session {
     pub(super) fn check_suspension(&self) -> Result<(), Denial> {
         let suspended = self.suspended.load(Ordering::SeqCst);
         if suspended {
-            Err(Denial::because(BlockedReason::Suspended, "a violation is stopping the sandbox"))
+            Err(Denial::because(BlockedReason::Suspended, "the sandbox is being stopped"))
         } else {
             Ok(())
         }

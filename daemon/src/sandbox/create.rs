@@ -4,23 +4,24 @@
 //! the next daemon removes such machines.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use blastwall_protocol::rest::{self, CreateSandbox, Policy, State};
 use chrono::Utc;
 
 use super::idempotency::Reserved;
-use super::policy::Compiled;
+use super::policy::{Compiled, check_processes};
+use super::quota::Room;
 use super::revive::{Revived, Source};
 use super::{Caller, Error, Idempotency, Result, Scope, Service, check, process, view};
 use crate::config::Shape;
+use crate::fault;
 use crate::id::Id;
 use crate::machine::Restore;
 use crate::metrics::{METRICS, label};
-use crate::pool::{Fresh, Room};
+use crate::pool::Fresh;
 use crate::store::{Deadline, ProcessRecord, RECORD_VERSION, SandboxRecord, Settings};
 use crate::template::Variant;
-use crate::{fault, limits};
 
 /// A sandbox that has all it needs but a record.
 pub(super) struct Newborn {
@@ -51,8 +52,9 @@ impl Service {
         let began = Instant::now();
         let chosen =
             self.chosen_policy(caller, request.policy.take(), request.policy_name.as_deref());
-        let mut settings = self.settings(&request, chosen.await?.unwrap_or_default())?;
-        settings.work = caller.work;
+        let account = self.tenants.get(&caller.tenant)?;
+        let chosen = chosen.await?.or_else(|| account.terms().record.default_policy.clone());
+        let mut settings = self.settings(caller, &request, chosen.unwrap_or_default())?;
         let policy = self.compile(&settings.policy)?;
         let wait = self.wait(request.wait_seconds)?;
         let reserved = self.reserve(caller, once, 1).await?;
@@ -61,6 +63,9 @@ impl Service {
             return Ok(sandbox);
         }
         self.authorise(caller, &settings.policy, &Policy::default())?;
+        account.terms().check_ttl(caller, request.ttl_seconds, None)?;
+        // Pauses that nobody asked for can exceed the storage quota. This keeps that bounded.
+        account.meter.holds(0)?;
         let (origin, shape, disk_mib) = match &request.snapshot_id {
             None => {
                 let (variant, shape, disk_mib) = self.template_origin(caller, &request).await?;
@@ -70,8 +75,9 @@ impl Service {
                 self.snapshot_origin(caller, reference, &request, &mut settings).await?
             }
         };
-        let room = self.admit(shape.memory_mib, wait).await?;
-        // Again, since a secret may have gone while it queued.
+        let room = self.admit(&account, id, shape, wait).await?;
+        // Again, since the key or a secret may have gone while it queued.
+        caller.check()?;
         self.authorise(caller, &settings.policy, &Policy::default())?;
         let (this, tenant, boot) = (self.clone(), caller.tenant.clone(), request.boot);
         self.detach(async move {
@@ -102,10 +108,15 @@ impl Service {
         .await
     }
 
-    fn settings(&self, request: &CreateSandbox, policy: Policy) -> Result<Settings> {
+    fn settings(
+        &self,
+        caller: &Caller,
+        request: &CreateSandbox,
+        policy: Policy,
+    ) -> Result<Settings> {
         check::env(&request.env)?;
         check::labels(&request.labels)?;
-        let ttl_seconds = request.ttl_seconds.unwrap_or(Some(self.config.defaults.ttl_seconds));
+        let ttl_seconds = request.ttl_seconds.unwrap_or(Some(self.current().defaults.ttl_seconds));
         Ok(Settings {
             ttl_seconds: check::seconds("ttl_seconds", ttl_seconds)?,
             on_expiry: request.on_expiry.unwrap_or_default(),
@@ -113,7 +124,8 @@ impl Service {
             env: request.env.clone(),
             labels: request.labels.clone(),
             policy,
-            work: None,
+            ceilings: caller.ceilings.to_vec(),
+            work: caller.work,
         })
     }
 
@@ -129,6 +141,9 @@ impl Service {
             "give either `template` or `snapshot_id`".into()
         })?;
         let record = self.find_snapshot(caller, reference).await?;
+        if !request.boot {
+            check_processes(&settings.ceilings, &record)?;
+        }
         let (shape, least_disk) = (record.manifest.shape, record.manifest.disk_mib());
         for (field, asked, fixed) in [
             ("vcpus", request.vcpus, shape.vcpus),
@@ -163,19 +178,6 @@ impl Service {
         Ok(Some(self.find(caller, &id.to_string()).await?.view()))
     }
 
-    pub(super) fn wait(&self, wait_seconds: Option<u64>) -> Result<Duration> {
-        let most = limits::WAIT_SECONDS;
-        check::require(wait_seconds.is_none_or(|wait| wait <= most), || {
-            format!("`wait_seconds` must be from 0 to {most}")
-        })?;
-        Ok(Duration::from_secs(wait_seconds.unwrap_or(self.config.capacity.wait_seconds)))
-    }
-
-    pub(super) async fn admit(&self, memory_mib: u32, wait: Duration) -> Result<Room> {
-        let room = self.closing.run_until_cancelled(self.capacity.admit(memory_mib, wait)).await;
-        Ok(room.ok_or(Error::ShuttingDown)??)
-    }
-
     /// `processes` describes those that the machine's snapshot may hold.
     pub(super) async fn register(
         self: &Arc<Self>,
@@ -206,8 +208,10 @@ impl Service {
             settings,
             ended: None,
             paused_for: None,
+            running_since: None,
         };
         revived.describe(&mut record, true);
+        self.tenants.get(&record.tenant)?.terms().cap(&mut record);
         let inherited = revived.inherit(processes, record.generation).await?;
         let (mut owner, mailbox) = self.assemble(record.clone(), revived.origin, policy)?;
         fault::step("create.claimed").map_err(anyhow::Error::from)?;
@@ -219,9 +223,11 @@ impl Service {
         }
         fault::step("create.recorded").ok();
         owner.sandbox.journal.created(&record);
-        owner.install(revived.machine, room);
+        self.audit.meter(&record);
         process::inherit(self, &owner.sandbox, inherited);
+        // Before its gate opens, so that no change of its tenant's ceiling can miss its traffic.
         self.enrol(&owner.sandbox);
+        owner.install(revived.machine, room);
         tokio::spawn(owner.run(mailbox));
         METRICS.creates.with_label_values(&[&label(started_from)]).inc();
         tracing::info!(sandbox = %id, started_from = label(started_from), "created");

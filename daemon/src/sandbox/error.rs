@@ -4,6 +4,7 @@ use blastwall_protocol::guest::Failure;
 use blastwall_protocol::rest::{ApprovalState, Ended, Scope, ViolationKind};
 
 use crate::egress::PolicyError;
+use crate::id::Id;
 use crate::metrics::label;
 use crate::pool::NoRoom;
 use crate::snapshot::Damaged;
@@ -23,6 +24,37 @@ pub enum Error {
     SecretNotGranted(String),
     #[error("key `{0}` does not exist")]
     KeyNotFound(String),
+    #[error("the API key has been revoked")]
+    KeyRevoked,
+    #[error("the API key has expired")]
+    KeyExpired,
+    #[error("this key is limited to one sandbox, and this request is not about it")]
+    KeyLimited,
+    /// Says in what the other key would be wider.
+    #[error("{0}")]
+    Wider(String),
+    /// Says whose ceiling the request would get around.
+    #[error("{0}")]
+    OutsideCeiling(String),
+    #[error("the sandbox belongs to the run or build {0}, which alone may use or change it")]
+    BelongsToWork(Id),
+    #[error("tenant `{0}` does not exist")]
+    TenantNotFound(String),
+    #[error("a tenant named `{0}` exists")]
+    TenantExists(String),
+    #[error("the tenant is suspended")]
+    TenantSuspended,
+    #[error("the tenant is being deleted")]
+    TenantDeleting,
+    #[error("the tenant has running or paused sandboxes ({0})")]
+    TenantInUse(usize),
+    #[error("the tenant `default` is the operator's own, and cannot be suspended or deleted")]
+    DefaultTenant,
+    /// Names the quota.
+    #[error("{0}")]
+    Quota(String),
+    #[error("the tenant's quota of `requests_per_second` is {0}")]
+    RateLimited(u64),
     #[error("secret `{0}` does not exist")]
     SecretNotFound(String),
     #[error("a secret named `{0}` exists")]

@@ -35,7 +35,7 @@ impl Service {
         })?;
         check::seconds("ttl_seconds", request.ttl_seconds.flatten())?;
         let wait = self.wait(request.wait_seconds)?;
-        let found = self.find(caller, id).await?;
+        let found = self.control(caller, id).await?;
         let reserved = self.reserve(caller, once, count).await?;
         let mut made = Vec::new();
         for &child in &reserved.ids {
@@ -48,6 +48,8 @@ impl Service {
         let parent = found.live()?;
         let mut inherited = parent.record.borrow().settings.clone();
         caller.need_secrets_of(&inherited.policy)?;
+        parent.account.terms().check_ttl(caller, request.ttl_seconds, None)?;
+        parent.account.meter.holds(0)?;
         inherited.ttl_seconds = request.ttl_seconds.unwrap_or(inherited.ttl_seconds);
         let policy = self.compile(&inherited.policy)?;
         let children = request.children.unwrap_or_else(|| vec![ForkChild::default(); count]);
@@ -55,7 +57,7 @@ impl Service {
             .into_iter()
             .map(|child| overlay(&inherited, child))
             .collect::<Result<Vec<_>>>()?;
-        let this = self.clone();
+        let (this, caller) = (self.clone(), caller.clone());
         self.detach(async move {
             // Whole, so that a repeat waits for this even after the caller has left.
             let reserved = reserved;
@@ -65,7 +67,11 @@ impl Service {
                 if let Some(made) = made {
                     return Ok(made);
                 }
-                let room = this.admit(source.snapshot.shape.memory_mib, wait).await?;
+                let room = tokio::select! {
+                    biased;
+                    error = caller.lapsed() => return Err(error),
+                    room = this.admit(&parent.account, id, source.snapshot.shape, wait) => room?,
+                };
                 let revived = this.revive(&source, Restore::Clone, false).await?;
                 let (tenant, policy, disk_mib) =
                     (parent.tenant.clone(), policy.clone(), source.snapshot.disk_mib());

@@ -2,23 +2,26 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use blastwall_protocol::guest::Client;
 use blastwall_protocol::rest::State;
 use futures::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
+use tracing::Instrument;
 
 use super::activity::{Activity, Hold};
 use super::approval::Desk;
 use super::owner::Owner;
-use super::policy::Compiled;
+use super::policy::Stack;
 use super::process::Table;
+use super::quota::{Room, Wait};
+use super::tenants::Tenant;
 use super::{Error, Result, Service};
 use crate::egress::Session;
 use crate::id::Id;
 use crate::journal::Journal;
-use crate::pool::Room;
 use crate::snapshot::TemplateInfo;
 use crate::store::SandboxRecord;
 
@@ -28,6 +31,7 @@ pub struct Sandbox {
     pub service: Arc<Service>,
     pub id: Id,
     pub tenant: String,
+    pub account: Arc<Tenant>,
     /// Holds its processes' output and its synthetic addresses.
     pub dir: PathBuf,
     pub record: watch::Sender<SandboxRecord>,
@@ -35,8 +39,12 @@ pub struct Sandbox {
     pub agent: watch::Sender<Option<Client>>,
     pub egress: Arc<Session>,
     pub journal: Arc<Journal>,
-    /// The record's policy.
-    pub policy: watch::Sender<Compiled>,
+    /// The record's policy, under its ceilings.
+    pub policy: watch::Sender<Stack>,
+    /// Held while `policy` and the proxy's copy of it change.
+    pub restacking: Mutex<()>,
+    /// A violation is about to pause or end it.
+    pub condemned: AtomicBool,
     pub desk: Desk,
     pub activity: Activity,
     pub processes: Table,
@@ -50,7 +58,10 @@ impl Sandbox {
         work: impl for<'a> FnOnce(&'a mut Owner) -> BoxFuture<'a, Result<T>> + Send + 'static,
     ) -> Result<T> {
         let (reply, answer) = oneshot::channel();
-        let job: Job = Box::new(|owner| Box::pin(async { drop(reply.send(work(owner).await)) }));
+        let span = tracing::Span::current();
+        let job: Job = Box::new(|owner| {
+            Box::pin(async { drop(reply.send(work(owner).await)) }.instrument(span))
+        });
         self.mailbox.send(job).await.ok();
         answer.await.unwrap_or_else(|_| Err(self.gone()))
     }
@@ -65,7 +76,12 @@ impl Sandbox {
         template.ok_or_else(|| self.gone())
     }
 
+    pub fn is_condemned(&self) -> bool {
+        self.condemned.load(Ordering::SeqCst)
+    }
+
     pub fn may_wake(&self) -> Result<()> {
+        self.account.terms().need_active()?;
         self.record.borrow().paused_for.map_or(Ok(()), |kind| Err(Error::Detained(kind)))
     }
 
@@ -84,9 +100,19 @@ impl Sandbox {
     }
 
     /// Waits for room to run in, unless the sandbox has it, gets it meanwhile, or ends.
-    pub async fn queue_for_room(&self, wait: Duration) -> Result<Option<Room>> {
+    pub async fn queue_for_room(&self, wait: Wait) -> Result<Option<Room>> {
         let mut record = self.record.subscribe();
-        let memory_mib = record.borrow().shape.memory_mib;
+        let (shape, is_work) = {
+            let record = record.borrow();
+            (record.shape, record.settings.work.is_some())
+        };
+        let room = async {
+            // Runs and builds that are under way go on.
+            if !is_work && self.service.draining.load(Ordering::Relaxed) {
+                return Err(Error::Draining);
+            }
+            self.service.admit(&self.account, self.id, shape, wait).await
+        };
         let needless = async {
             let lacks_room = |state| matches!(state, State::Pausing | State::Paused);
             record.wait_for(|record| !lacks_room(record.state)).await.ok();
@@ -94,7 +120,7 @@ impl Sandbox {
         tokio::select! {
             biased;
             () = needless => Ok(None),
-            room = self.service.admit(memory_mib, wait) => room.map(Some),
+            room = room => room.map(Some),
         }
     }
 }

@@ -27,7 +27,7 @@ impl Service {
         id: &str,
         filter: EventFilter,
     ) -> Result<Page<Event>> {
-        caller.need(Scope::Read)?;
+        caller.need_within(Scope::Read)?;
         let (_, reading) = self.history(self.find(caller, id).await?).await;
         Ok(reading.page(&filter).await?)
     }
@@ -38,13 +38,13 @@ impl Service {
         id: &str,
         filter: EventFilter,
     ) -> Result<impl Stream<Item = Result<Event>> + use<>> {
-        caller.need(Scope::Read)?;
+        caller.need_within(Scope::Read)?;
         let (_, reading) = self.history(self.find(caller, id).await?).await;
         Ok(reading.follow(filter).map_err(Error::from))
     }
 
     pub async fn receipt(&self, caller: &Caller, id: &str) -> Result<Receipt> {
-        caller.need(Scope::Read)?;
+        caller.need_within(Scope::Read)?;
         let found = self.find(caller, id).await?;
         if let Found::Live(sandbox) = &found {
             sandbox.measure_with_guest().await;
@@ -54,7 +54,7 @@ impl Service {
     }
 
     pub async fn suggested_policy(&self, caller: &Caller, id: &str) -> Result<Policy> {
-        caller.need(Scope::Read)?;
+        caller.need_within(Scope::Read)?;
         let (record, reading) = self.history(self.find(caller, id).await?).await;
         let (policy, passed) = (record.settings.policy, reading.passed().await?);
         let egress = self.egress.clone();

@@ -5,12 +5,17 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::{Caller, Error, Result, Service};
 use crate::id::Id;
+use crate::limits;
+
+/// Counting a tenant's keys is too slow for every request.
+const TRIM_EVERY: u32 = 1024;
 
 pub struct Idempotency {
     pub key: String,
@@ -47,6 +52,10 @@ impl Service {
         // Keyed, since the request may hold a secret that could be guessed from a plain digest.
         let fingerprint = hex::encode(self.vault.derive(&format!("request {fingerprint}")));
         let turn = self.in_flight.turn((caller.tenant.clone(), key.clone())).await;
+        let sent = self.tenants.get(&caller.tenant)?.reservations.fetch_add(1, Ordering::Relaxed);
+        if sent % TRIM_EVERY == TRIM_EVERY - 1 {
+            self.store.trim_idempotency_keys(&caller.tenant, limits::IDEMPOTENCY_KEYS).await?;
+        }
         let (first, ids) =
             self.store.reserve_ids(&caller.tenant, &key, &fingerprint, &fresh).await?;
         if first != fingerprint {

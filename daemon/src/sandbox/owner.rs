@@ -5,6 +5,7 @@
 
 use std::future::pending;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use blastwall_protocol::rest::{self, Cause, EndReason, Ended, OnExpiry, State};
@@ -14,13 +15,13 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::handle::{Job, Sandbox};
+use super::quota::{Room, Wait};
 use super::state::{Request, Verdict, decide};
 use super::watchdog::{self, Alarm};
-use super::{Result, Service, deadline};
+use super::{Caller, Result, Service, deadline};
 use crate::fault;
 use crate::machine::{Halt, Machine};
 use crate::metrics::{METRICS, label};
-use crate::pool::Room;
 use crate::snapshot::Pinned;
 use crate::store::{ProcessRecord, SandboxRecord};
 
@@ -52,13 +53,17 @@ enum Event {
 
 impl Owner {
     pub async fn run(mut self, mut mailbox: mpsc::Receiver<Job>) {
+        // Its tenant's terms may have changed while it could not be found.
+        if let Err(error) = self.obey_tenant().await {
+            tracing::warn!(sandbox = %self.sandbox.id, "cannot apply its tenant's terms: {error}");
+        }
         while self.record().state != State::Ended {
             match self.next_event(&mut mailbox).await {
                 Event::Job(job) => job(&mut self).await,
                 Event::Halted(halt) => self.halted(halt).await,
                 Event::Alarm(Alarm::Unresponsive) => {
                     let detail =
-                        format!("no answer for {} s", self.service.config.agent_timeout_seconds);
+                        format!("no answer for {} s", self.service.current().agent_timeout_seconds);
                     self.end_for(EndReason::AgentUnresponsive, Some(detail)).await;
                 }
                 Event::Alarm(Alarm::Idle) if Instant::now() < self.undisturbed_until => {
@@ -80,7 +85,8 @@ impl Owner {
             let record = self.sandbox.record.borrow();
             (record.deadline, record.settings.on_expiry)
         };
-        let due = deadline.due(self.service.config.retention.paused_seconds);
+        let paused_seconds = self.service.current().retention.paused_seconds;
+        let due = self.sandbox.account.terms().due(deadline, paused_seconds);
         let not_before = (on_expiry == OnExpiry::Pause).then_some(self.undisturbed_until);
         let expired = async {
             deadline::reached(due).await;
@@ -143,9 +149,11 @@ impl Owner {
     /// The room that a request brought, or else any that is free now. The owner never queues for
     /// room, since a request to destroy the sandbox would then wait too.
     pub async fn room(&self, brought: Option<Room>) -> Result<Room> {
+        let Sandbox { account, id, .. } = &*self.sandbox;
+        account.terms().need_active()?;
         match brought {
             Some(room) => Ok(room),
-            None => self.service.admit(self.origin.shape.memory_mib, Duration::ZERO).await,
+            None => self.service.admit(account, *id, self.origin.shape, Wait::default()).await,
         }
     }
 
@@ -154,14 +162,24 @@ impl Owner {
     }
 
     fn show(&self, record: SandboxRecord) {
+        self.service.audit.meter(&record);
+        self.count_storage(&record);
         count(record.state, 1);
         count(self.sandbox.record.send_replace(record).state, -1);
+    }
+
+    /// A sandbox counts as stored for as long as its record names a snapshot and no machine.
+    pub fn count_storage(&self, record: &SandboxRecord) {
+        let paused_in = record.origin.as_ref().filter(|_| record.machine.is_none());
+        let bytes = paused_in.map_or(0, |snapshot| self.service.machines.blobs.space(snapshot));
+        self.sandbox.account.meter.record(record.id, bytes);
     }
 
     /// Lets requests and traffic through to a machine that the record names.
     pub fn install(&mut self, machine: Machine, room: Room) {
         self.sandbox.activity.touch();
-        self.sandbox.egress.suspend(false);
+        self.sandbox.condemned.store(false, Ordering::SeqCst);
+        self.sandbox.egress.suspend(!self.sandbox.account.terms().is_active());
         machine.open_gate(self.sandbox.egress.clone());
         self.sandbox.agent.send_replace(Some(machine.agent.clone()));
         self.running = Some(Running { watchdog: self.watchdog(&machine), machine, room });
@@ -175,7 +193,7 @@ impl Owner {
     }
 
     fn watchdog(&self, machine: &Machine) -> AbortOnDropHandle<Alarm> {
-        let patience = Duration::from_secs(self.service.config.agent_timeout_seconds);
+        let patience = Duration::from_secs(self.service.current().agent_timeout_seconds);
         let watch = watchdog::watch(self.sandbox.clone(), machine.agent.clone(), patience);
         AbortOnDropHandle::new(tokio::spawn(watch))
     }
@@ -208,15 +226,18 @@ impl Owner {
         }
     }
 
-    pub async fn update(&mut self, change: rest::UpdateSandbox) -> Result<()> {
+    pub async fn update(&mut self, caller: Caller, change: rest::UpdateSandbox) -> Result<()> {
         self.admit(Request::Update)?;
         let mut record = self.record();
         if let Some(labels) = change.labels {
             record.settings.labels = labels;
         }
         if let Some(ttl_seconds) = change.ttl_seconds {
+            let terms = self.sandbox.account.terms();
+            terms.check_ttl(&caller, Some(ttl_seconds), Some(&record))?;
             record.settings.ttl_seconds = ttl_seconds;
             record.deadline = record.deadline.reset(ttl_seconds);
+            terms.cap(&mut record);
         }
         self.commit(record, &[]).await
     }

@@ -10,21 +10,23 @@ use blastwall_protocol::rest::{self, EventKind, State};
 use chrono::{DateTime, Utc};
 
 use super::owner::Owner;
+use super::quota::Room;
 use super::revive::Source;
 use super::state::{Request, settle};
 use super::{Caller, Result, Scope, Service};
 use crate::fault;
 use crate::machine::{Keep, Restore};
-use crate::pool::Room;
 use crate::store::SandboxRecord;
 
 /// How long a pause waits for uploads and downloads before it cuts them.
 const TRANSFER_PATIENCE: Duration = Duration::from_secs(30);
 
 impl Service {
+    /// An operator's pause, as for a drain, is not held to the storage quota.
     pub async fn pause(&self, caller: &Caller, id: &str) -> Result<rest::Sandbox> {
-        caller.need(Scope::Sandboxes)?;
-        self.change(caller, id, |owner| Box::pin(owner.pause())).await
+        caller.need_within(Scope::Sandboxes)?;
+        let within_quota = !caller.has(Scope::Operator);
+        self.change(caller, id, move |owner| Box::pin(owner.pause_if(within_quota))).await
     }
 
     pub async fn resume(
@@ -33,7 +35,7 @@ impl Service {
         id: &str,
         request: rest::ResumeSandbox,
     ) -> Result<rest::Sandbox> {
-        caller.need(Scope::Sandboxes)?;
+        caller.need_within(Scope::Sandboxes)?;
         let wait = self.wait(request.wait_seconds)?;
         let room = self.live(caller, id).await?.queue_for_room(wait).await?;
         self.change(caller, id, move |owner| Box::pin(owner.resume(request.boot, room))).await
@@ -41,8 +43,16 @@ impl Service {
 }
 
 impl Owner {
+    /// For a pause that no tenant asked for. It exceeds the storage quota sooner than lose work.
     pub async fn pause(&mut self) -> Result<()> {
+        self.pause_if(false).await
+    }
+
+    async fn pause_if(&mut self, within_quota: bool) -> Result<()> {
         let Some(pausing) = self.admit(Request::Pause)? else { return Ok(()) };
+        if within_quota {
+            self.sandbox.account.meter.holds(1)?;
+        }
         let (began, agent) = (Utc::now(), self.sandbox.agent.send_replace(None));
         self.announce(pausing).await;
         // A guest that is paused for a violation must not gain time by stalling a transfer.
@@ -51,7 +61,7 @@ impl Owner {
             tokio::time::timeout(TRANSFER_PATIENCE, transfers).await.ok();
         }
         self.sandbox.measure().await;
-        if let Err(error) = self.save_and_record(pausing, began).await {
+        if let Err(error) = self.save_and_record(pausing, began, within_quota).await {
             self.announce(settle(pausing, false)).await;
             self.sandbox.agent.send_replace(agent);
             self.watch();
@@ -65,7 +75,12 @@ impl Owner {
         Ok(())
     }
 
-    async fn save_and_record(&mut self, pausing: State, began: DateTime<Utc>) -> Result<()> {
+    async fn save_and_record(
+        &mut self,
+        pausing: State,
+        began: DateTime<Utc>,
+        within_quota: bool,
+    ) -> Result<()> {
         let snapshot = self.capture(Keep::Frozen).await?;
         let before = self.record();
         let record = SandboxRecord {
@@ -76,6 +91,10 @@ impl Owner {
             ..before
         };
         let recorded = async {
+            if within_quota {
+                let bytes = self.service.machines.blobs.space(&snapshot);
+                self.sandbox.account.meter.charge(record.id, bytes)?;
+            }
             super::process::flush(&self.service, &self.sandbox).await?;
             fault::step("pause.captured").map_err(anyhow::Error::from)?;
             self.commit(record, &[]).await
@@ -107,6 +126,7 @@ impl Owner {
             record.state = settle(resuming, true);
             let replaced = revived.boot_reason.is_some();
             revived.describe(&mut record, replaced);
+            self.sandbox.account.terms().begin_run(&mut record);
             fault::step("resume.restored").map_err(anyhow::Error::from)?;
             self.commit(record, &[]).await.map(|()| (revived.machine, replaced))
         };

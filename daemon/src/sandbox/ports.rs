@@ -14,7 +14,9 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::activity::Activity;
 use super::files::done;
-use super::{Caller, Error, Hold, Idempotency, Result, Scope, Service, check, deadline, violation};
+use super::{
+    Caller, Error, Hold, Idempotency, Result, Scope, Service, Slot, check, deadline, violation,
+};
 use crate::id::sha256;
 use crate::store::PreviewRecord;
 
@@ -29,12 +31,15 @@ pub struct Tunnel {
     pub cut: CancellationToken,
     /// Keeps the sandbox awake until dropped. After that, only traffic does.
     pub hold: Hold,
+    /// The tunnel is cut when this lapses.
+    pub caller: Caller,
 }
 
 /// Dropping it closes the guest's end too. On the stream alone, that looks like a half-close.
 pub struct Connection {
     stream: DuplexStream,
     _abandon: DropGuard,
+    _slot: Slot,
 }
 
 impl AsyncRead for Connection {
@@ -72,6 +77,12 @@ pub struct PreviewToken {
 }
 
 impl Service {
+    /// Refuses as `dial` would, and wakes nothing.
+    pub async fn may_dial(&self, caller: &Caller, id: &str) -> Result<()> {
+        caller.need(Scope::Use)?;
+        self.control(caller, id).await.map(drop)
+    }
+
     pub async fn dial(&self, caller: &Caller, id: &str, port: u16) -> Result<Tunnel> {
         caller.need(Scope::Use)?;
         self.dial_until(caller, id, port, None).await
@@ -86,25 +97,28 @@ impl Service {
     ) -> Result<Tunnel> {
         check_port(port)?;
         let sandbox = self.live(caller, id).await?;
+        let _slot = sandbox.account.admit_connection()?;
         let (agent, _dialling) = sandbox.reach().await?;
         let mut channel = agent.open(&Request::Dial { port }).await.map_err(Error::on_channel)?;
         done(channel.recv().await).inspect_err(violation::check(&sandbox.journal, "a dial"))?;
         let ((stream, mut ours), cut) = (tokio::io::duplex(MAX_DATA), CancellationToken::new());
         let (activity, cutting) = (sandbox.activity.clone(), cut.clone());
         let abandoned = CancellationToken::new();
-        let stream = Connection { stream, _abandon: abandoned.clone().drop_guard() };
+        let stream = Connection { stream, _abandon: abandoned.clone().drop_guard(), _slot };
+        let lapsed = caller.lapsed();
         tokio::spawn(async move {
             let lingered = async {
                 abandoned.cancelled().await;
                 tokio::time::sleep(LINGER).await;
             };
             tokio::select! {
+                _ = lapsed => cutting.cancel(),
                 () = lingered => {}
                 Ok(()) = relay(channel, &mut ours, &activity, &cutting) => {}
                 () = deadline::reached(until) => cutting.cancel(),
             }
         });
-        Ok(Tunnel { stream, cut, hold: sandbox.activity.hold() })
+        Ok(Tunnel { stream, cut, hold: sandbox.activity.hold(), caller: caller.clone() })
     }
 
     pub async fn create_preview(
@@ -126,6 +140,7 @@ impl Service {
             (sha256(token.as_bytes()), Utc::now() + TimeDelta::seconds(seconds as i64));
         let record = PreviewRecord {
             tenant: sandbox.tenant.clone(),
+            key: caller.key.clone(),
             sandbox_id: sandbox.id,
             port: request.port,
             expires_at,
@@ -135,15 +150,20 @@ impl Service {
         Ok(PreviewToken { token, expires_at: stored.expires_at })
     }
 
-    /// The connection is cut when the preview expires.
+    /// The connection is cut when the preview expires, or its key stops working.
     pub async fn dial_preview(&self, token: &str) -> Result<Tunnel> {
         let preview = self.store.preview(&sha256(token.as_bytes())).await?;
         let preview = preview
             .filter(|preview| preview.expires_at > Utc::now())
             .ok_or(Error::PreviewNotFound)?;
-        let (caller, id) = (Caller::admin(&preview.tenant), preview.sandbox_id.to_string());
+        let caller = self.keys.by_id(&preview.key).ok_or(Error::PreviewNotFound)?;
+        let id = preview.sandbox_id.to_string();
+        let detail = serde_json::json!({"port": preview.port});
+        self.audit.note(&preview.tenant, "preview.visited", &id, detail);
         match self.dial_until(&caller, &id, preview.port, Some(preview.expires_at)).await {
-            Err(Error::Ended(_) | Error::SandboxNotFound(_)) => Err(Error::PreviewNotFound),
+            Err(Error::Ended(_) | Error::SandboxNotFound(_) | Error::TenantSuspended) => {
+                Err(Error::PreviewNotFound)
+            }
             outcome => outcome,
         }
     }

@@ -8,16 +8,17 @@ use blastwall_protocol::rest::{EndReason, EventKind, OnExpiry, State};
 use chrono::Utc;
 
 use super::owner::Owner;
+use super::quota::Room;
 use super::state::settle;
 use super::{Result, Service, approval, process};
 use crate::id::Id;
 use crate::machine::Adopted;
-use crate::pool::Room;
 use crate::store::SandboxRecord;
 
 impl Service {
     /// Returns once every sandbox can be found. Requests to one wait until its guest has answered.
     pub async fn recover(self: &Arc<Self>) -> anyhow::Result<()> {
+        self.load_tenants().await?;
         let (mut machines, mut owners) = (HashSet::new(), Vec::new());
         self.store.all_secrets().await?.into_iter().for_each(|record| self.secrets.put(record));
         let mut approvals = HashMap::<_, Vec<_>>::new();
@@ -29,12 +30,16 @@ impl Service {
             manifests.into_iter().map(|manifest| manifest.platform.vmm.digest).collect();
         for mut record in self.store.live_sandboxes().await? {
             let Some(origin) = record.origin.clone() else { continue };
-            let policy = self.compile_or_close(record.id, &record.settings.policy);
+            let policy =
+                self.compile_or_close(&format!("sandbox {}", record.id), &record.settings.policy);
             let mut adopted = None;
             if let Some(machine) = &record.machine {
                 machines.insert(machine.id);
                 builds.insert(machine.vmm.digest.clone());
                 adopted = self.machines.adopt(machine.id, &machine.vmm).await?;
+                if adopted.is_some() {
+                    self.audit.meter_adopted(&record);
+                }
             }
             let cut_short = record.state != settle(record.state, false);
             record.state = settle(record.state, false);
@@ -49,13 +54,14 @@ impl Service {
             process::take_up(self, &owner.sandbox).await?;
             self.enrol(&owner.sandbox);
             let record = owner.record();
+            owner.count_storage(&record);
             approval::take_up(&owner.sandbox, approvals.remove(&record.id).unwrap_or_default())
                 .await;
             if cut_short {
                 owner.announce(record.state).await;
             }
-            let adopted =
-                adopted.map(|adopted| (adopted, self.capacity.occupy(record.shape.memory_mib)));
+            let room = || self.occupy(&owner.sandbox.account, record.id, record.shape);
+            let adopted = adopted.map(|adopted| (adopted, room()));
             let lost = record.machine.filter(|_| adopted.is_none());
             let salvaged = match lost {
                 Some(machine) => owner

@@ -1,18 +1,18 @@
-//! The sandboxes of this host, by id, and the requests that need no machine of their own.
+//! The sandboxes of this host, by id.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use blastwall_protocol::guest::{Reply, Request};
-use blastwall_protocol::rest::{self, Cause, EndReason, Ended, Page, State};
+use blastwall_protocol::rest::{self, Cause, EndReason, Ended, State};
 use chrono::Utc;
-use futures::future::{BoxFuture, join_all};
+use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tracing::Instrument;
 
 use super::handle::{Job, Sandbox};
 use super::idempotency::InFlight;
@@ -21,17 +21,17 @@ use super::oversee::Oversight;
 use super::owner::{self, Owner};
 use super::policy::Compiled;
 use super::secrets::Shelf;
-use super::{Caller, Error, Result, Scope, check, view};
+use super::tenants::Tenants;
+use super::{Caller, Error, Result, check, view};
 use crate::audit::Audit;
 use crate::config::Config;
 use crate::egress::Egress;
 use crate::id::Id;
 use crate::journal::Journals;
-use crate::limits;
 use crate::machine::Machines;
 use crate::pool::{Capacity, Pool};
 use crate::snapshot::Pinned;
-use crate::store::{Paging, SandboxFilter, SandboxRecord, Settings, Store};
+use crate::store::{SandboxRecord, Settings, Store};
 use crate::template::Templates;
 use crate::vault::Vault;
 use crate::webhook::Webhook;
@@ -53,7 +53,10 @@ pub struct Parts {
 
 pub struct Service {
     parts: Parts,
+    /// `config`, with what has been reloaded since.
+    current: Mutex<Arc<Config>>,
     pub keys: Keys,
+    pub(super) tenants: Tenants,
     pub(super) secrets: Shelf,
     pub(super) capacity: Capacity,
     pub(super) in_flight: InFlight,
@@ -110,11 +113,14 @@ impl Found {
 
 impl Service {
     pub fn new(parts: Parts) -> Arc<Self> {
+        let tenants = Tenants::default();
         Arc::new(Self {
+            current: Mutex::new(Arc::new(parts.config.clone())),
             capacity: Capacity::new(&parts.config.capacity),
             journals: Journals::start_audited(parts.store.clone(), parts.audit.clone()),
             parts,
-            keys: Keys::default(),
+            keys: Keys::new(tenants.clone()),
+            tenants,
             secrets: Shelf::default(),
             in_flight: InFlight::default(),
             live: Mutex::default(),
@@ -122,6 +128,16 @@ impl Service {
             closing: CancellationToken::new(),
             draining: AtomicBool::new(false),
         })
+    }
+
+    pub fn current(&self) -> Arc<Config> {
+        self.current.lock().clone()
+    }
+
+    /// Takes up the settings that are read through `current`.
+    pub fn reload(&self, config: Arc<Config>) -> anyhow::Result<()> {
+        *self.current.lock() = config;
+        Ok(())
     }
 
     /// Runs and builds that are under way go on making sandboxes.
@@ -138,7 +154,7 @@ impl Service {
         if self.closing.is_cancelled() {
             return Err(Error::ShuttingDown);
         }
-        self.changes.spawn(change).await.map_err(anyhow::Error::from)?
+        self.changes.spawn(change.in_current_span()).await.map_err(anyhow::Error::from)?
     }
 
     /// Makes a sandbox's handle and owner, which nobody can find until `enrol`.
@@ -149,6 +165,8 @@ impl Service {
         policy: Compiled,
     ) -> anyhow::Result<(Owner, mpsc::Receiver<Job>)> {
         let dir = self.dir.join(record.id.to_string());
+        let account = self.tenants.get(&record.tenant)?;
+        let policy = self.stack(&account, &record.settings.ceilings, policy);
         let journal = self.journals.open(&record);
         let oversight =
             Arc::new(Oversight { journal: journal.clone(), sandbox: Default::default() });
@@ -170,6 +188,7 @@ impl Service {
             service: self.clone(),
             id: record.id,
             tenant: record.tenant.clone(),
+            account,
             dir,
             record: watch::Sender::new(record),
             agent: watch::Sender::new(None),
@@ -179,6 +198,8 @@ impl Service {
             processes: Default::default(),
             mailbox,
             policy: watch::Sender::new(policy),
+            restacking: Default::default(),
+            condemned: Default::default(),
             desk: Default::default(),
         });
         sandbox.answer_violations();
@@ -199,7 +220,8 @@ impl Service {
     pub(super) fn enrol(&self, sandbox: &Arc<Sandbox>) {
         owner::count(sandbox.record.borrow().state, 1);
         self.live.lock().insert(sandbox.id, sandbox.clone());
-        // Last, so that a change to a secret either comes before this or finds the sandbox.
+        // Last, so that a change to a secret or a ceiling comes before this or finds the sandbox.
+        drop(sandbox.restack(None));
         self.attach_secrets(sandbox);
     }
 
@@ -207,10 +229,10 @@ impl Service {
         self.live.lock().remove(&id);
     }
 
-    /// Another tenant's sandbox does not exist.
+    /// Another tenant's sandbox does not exist. Nor does any other, for a one-sandbox key.
     pub(super) async fn find(&self, caller: &Caller, id: &str) -> Result<Found> {
         let missing = || Error::SandboxNotFound(check::excerpt(id));
-        let id = id.parse().map_err(|_| missing())?;
+        let id = id.parse().ok().filter(|id| caller.sees(*id)).ok_or_else(missing)?;
         let live =
             || self.live.lock().get(&id).filter(|sandbox| sandbox.tenant == caller.tenant).cloned();
         if let Some(sandbox) = live() {
@@ -230,109 +252,19 @@ impl Service {
         Err(missing())
     }
 
-    pub(super) async fn live(&self, caller: &Caller, id: &str) -> Result<Arc<Sandbox>> {
-        self.find(caller, id).await?.live()
-    }
-
-    pub async fn inspect(&self, caller: &Caller, id: &str) -> Result<rest::Sandbox> {
-        caller.need(Scope::Read)?;
-        Ok(self.find(caller, id).await?.view())
-    }
-
-    pub async fn list(
-        &self,
-        caller: &Caller,
-        filter: &SandboxFilter,
-        paging: Paging,
-    ) -> Result<Page<rest::Sandbox>> {
-        caller.need(Scope::Read)?;
-        let most = limits::LABEL_FILTERS;
-        check::require(filter.labels.len() <= most, || {
-            format!("`label` is given more than {most} times")
-        })?;
-        let records = self.store.sandboxes(&caller.tenant, filter, view::one_more(paging)).await?;
-        Ok(view::page(records, paging, |record| record.id, |record| view::sandbox(&record)))
-    }
-
-    pub async fn update(
-        &self,
-        caller: &Caller,
-        id: &str,
-        change: rest::UpdateSandbox,
-    ) -> Result<rest::Sandbox> {
-        caller.need(Scope::Sandboxes)?;
-        check::seconds("ttl_seconds", change.ttl_seconds.flatten())?;
-        change.labels.as_ref().map_or(Ok(()), check::labels)?;
-        self.change(caller, id, |owner| Box::pin(owner.update(change))).await
-    }
-
-    /// Has the owner make a change, and gives the sandbox as that change left it.
-    pub(super) async fn change(
-        &self,
-        caller: &Caller,
-        id: &str,
-        change: impl for<'a> FnOnce(&'a mut Owner) -> BoxFuture<'a, Result<()>> + Send + 'static,
-    ) -> Result<rest::Sandbox> {
-        let sandbox = self.live(caller, id).await?;
-        let work = async move {
-            sandbox
-                .ask(|owner| {
-                    Box::pin(async { change(owner).await.map(|()| view::sandbox(&owner.record())) })
-                })
-                .await
-        };
-        self.detach(work).await
-    }
-
-    /// Safe to repeat.
-    pub async fn destroy(&self, caller: &Caller, id: &str) -> Result<()> {
-        caller.need(Scope::Sandboxes)?;
-        match self.find(caller, id).await? {
-            Found::Live(sandbox) => end(&sandbox, Cause::User, None).await,
-            Found::Ended(_) => Ok(()),
+    /// As `find`, to use or change it.
+    pub(super) async fn control(&self, caller: &Caller, id: &str) -> Result<Found> {
+        let found = self.find(caller, id).await?;
+        match &found {
+            Found::Live(sandbox) => caller.need_control_of(&sandbox.record.borrow().settings)?,
+            Found::Ended(record) => caller.need_ceilings_in(&record.settings.ceilings)?,
         }
+        Ok(found)
     }
 
-    /// Destroys every sandbox that has all these labels.
-    pub async fn destroy_group(
-        &self,
-        caller: &Caller,
-        labels: &[(String, Option<String>)],
-    ) -> Result<()> {
-        caller.need(Scope::Sandboxes)?;
-        check::require(!labels.is_empty(), || {
-            "`label` is required, to say which sandboxes to destroy".into()
-        })?;
-        let members = self.select(|record| {
-            let has = |(name, value): &(String, Option<String>)| {
-                let actual = record.settings.labels.get(name);
-                actual.is_some_and(|actual| value.as_ref().is_none_or(|value| value == actual))
-            };
-            record.tenant == caller.tenant && labels.iter().all(has)
-        });
-        let all = async move {
-            join_all(members.iter().map(|sandbox| end(sandbox, Cause::User, None)))
-                .await
-                .into_iter()
-                .collect()
-        };
-        self.detach(all).await
-    }
-
-    /// Neither wakes the sandbox nor keeps it awake, so that watching it changes nothing.
-    pub async fn metrics(&self, caller: &Caller, id: &str) -> Result<rest::SandboxMetrics> {
-        caller.need(Scope::Read)?;
-        let sandbox = self.live(caller, id).await?;
-        let running = sandbox.ask(|owner| {
-            Box::pin(async { Ok(owner.machine().ok().map(|machine| machine.agent.clone())) })
-        });
-        let answer = running.await?.ok_or(Error::Paused)?.call(&Request::Usage).await;
-        let usage = answer.map_err(Error::on_channel).and_then(|reply| match reply {
-            Reply::Usage(usage) => Ok(view::usage(usage)),
-            Reply::Failed(failure) => Err(Error::Guest(failure)),
-            _ => Err(Error::GuestMisbehaved),
-        });
-        usage.inspect_err(super::violation::check(&sandbox.journal, "a request for its usage"))
+    /// To use or change it.
+    pub(super) async fn live(&self, caller: &Caller, id: &str) -> Result<Arc<Sandbox>> {
+        self.control(caller, id).await?.live()
     }
 
     pub(super) fn select(&self, wanted: impl Fn(&SandboxRecord) -> bool) -> Vec<Arc<Sandbox>> {
@@ -368,7 +300,7 @@ impl Service {
     }
 }
 
-async fn end(sandbox: &Sandbox, cause: Cause, detail: Option<String>) -> Result<()> {
+pub(super) async fn end(sandbox: &Sandbox, cause: Cause, detail: Option<String>) -> Result<()> {
     let ended = sandbox.ask(move |owner| {
         Box::pin(async move {
             owner.end(Ended { reason: EndReason::Destroyed, cause, at: Utc::now(), detail }).await;

@@ -6,15 +6,17 @@ use blastwall_protocol::rest::{self, EventKind, Page, State};
 use chrono::Utc;
 
 use super::owner::Owner;
+use super::policy::check_processes;
+use super::quota::Room;
 use super::revive::Source;
 use super::state::Request;
+use super::tenants::Tenant;
 use super::{Caller, Error, Idempotency, Result, Scope, Service, check, process, view};
 use crate::fault;
 use crate::id::Id;
 use crate::machine::{Capture, Keep, Restore};
-use crate::pool::Room;
 use crate::snapshot::Pinned;
-use crate::store::{Paging, RECORD_VERSION, SnapshotRecord};
+use crate::store::{Paging, RECORD_VERSION, Settings, SnapshotRecord};
 
 impl Service {
     pub async fn snapshot(
@@ -24,11 +26,11 @@ impl Service {
         request: rest::CreateSnapshot,
         once: Option<Idempotency>,
     ) -> Result<rest::Snapshot> {
-        caller.need(Scope::Sandboxes)?;
+        caller.need_within(Scope::Sandboxes)?;
         let rest::CreateSnapshot { name, protected, labels } = request;
         name.as_deref().map_or(Ok(()), |name| check::name("name", name))?;
         check::labels(&labels)?;
-        let found = self.find(caller, id).await?;
+        let found = self.control(caller, id).await?;
         let reserved = self.reserve(caller, once, 1).await?;
         let (id, tenant) = (reserved.ids[0], caller.tenant.clone());
         if reserved.repeated
@@ -42,10 +44,11 @@ impl Service {
             return Err(Error::SnapshotNameTaken(name.clone()));
         }
         let (this, sandbox) = (self.clone(), found.live()?);
+        sandbox.account.meter.holds(1)?;
         let internal = caller.work.is_some() && name.is_none();
         self.detach(async move {
             let _reserved = reserved;
-            let env = sandbox.record.borrow().settings.env.clone();
+            let Settings { env, ceilings, .. } = sandbox.record.borrow().settings.clone();
             let Source { snapshot, processes } =
                 sandbox.ask(|owner| Box::pin(owner.source())).await?;
             let (version, sandbox_id, created_at, manifest) =
@@ -63,14 +66,28 @@ impl Service {
                 env,
                 processes,
                 internal,
+                ceilings,
             };
-            if !this.store.add_snapshot(&record).await? {
-                return Err(Error::SnapshotNameTaken(record.name.unwrap_or_default()));
-            }
+            this.add_snapshot(&sandbox.account, &record).await?;
             fault::step("snapshot.recorded").ok();
             Ok(this.show_snapshot(record))
         })
         .await
+    }
+
+    async fn add_snapshot(&self, tenant: &Tenant, record: &SnapshotRecord) -> Result<()> {
+        let _turn = self.turn_for("snapshots", &tenant.name).await;
+        if tenant.deleted.is_cancelled() {
+            return Err(Error::TenantDeleting);
+        }
+        tenant.meter.charge(record.id, self.machines.blobs.space(&record.manifest))?;
+        let refusal = match self.store.add_snapshot(record).await {
+            Ok(true) => return Ok(()),
+            Ok(false) => Error::SnapshotNameTaken(record.name.clone().unwrap_or_default()),
+            Err(error) => error.into(),
+        };
+        tenant.meter.record(record.id, 0);
+        Err(refusal)
     }
 
     pub(super) async fn find_snapshot(
@@ -79,7 +96,10 @@ impl Service {
         reference: &str,
     ) -> Result<SnapshotRecord> {
         let record = self.store.snapshot(&caller.tenant, reference).await?;
-        record.ok_or_else(|| Error::SnapshotNotFound(check::excerpt(reference)))
+        let is_visible = |record: &SnapshotRecord| {
+            caller.sees(record.sandbox_id) && (!record.internal || caller.work.is_some())
+        };
+        record.filter(is_visible).ok_or_else(|| Error::SnapshotNotFound(check::excerpt(reference)))
     }
 
     pub(super) fn source_of(&self, record: SnapshotRecord) -> Source {
@@ -97,7 +117,7 @@ impl Service {
         caller: &Caller,
         reference: &str,
     ) -> Result<rest::Snapshot> {
-        caller.need(Scope::Read)?;
+        caller.need_within(Scope::Read)?;
         Ok(self.show_snapshot(self.find_snapshot(caller, reference).await?))
     }
 
@@ -107,8 +127,11 @@ impl Service {
         sandbox: Option<Id>,
         paging: Paging,
     ) -> Result<Page<rest::Snapshot>> {
-        caller.need(Scope::Read)?;
-        let records = self.store.snapshots(&caller.tenant, sandbox, view::one_more(paging)).await?;
+        caller.need_within(Scope::Read)?;
+        let sandbox = sandbox.or(caller.sandbox);
+        let mut records =
+            self.store.snapshots(&caller.tenant, sandbox, view::one_more(paging)).await?;
+        records.retain(|record| caller.sees(record.sandbox_id));
         Ok(view::page(records, paging, |record| record.id, |record| self.show_snapshot(record)))
     }
 
@@ -118,7 +141,7 @@ impl Service {
         reference: &str,
         change: rest::UpdateSnapshot,
     ) -> Result<rest::Snapshot> {
-        caller.need(Scope::Sandboxes)?;
+        caller.need_within(Scope::Sandboxes)?;
         change.labels.as_ref().map_or(Ok(()), check::labels)?;
         let id = self.find_snapshot(caller, reference).await?.id;
         let changed = self.store.change_snapshot(id, |record| {
@@ -132,9 +155,19 @@ impl Service {
 
     /// Sandboxes that came from it keep what they need of it.
     pub async fn delete_snapshot(&self, caller: &Caller, reference: &str) -> Result<()> {
-        caller.need(Scope::Sandboxes)?;
+        caller.need_within(Scope::Sandboxes)?;
         let id = self.find_snapshot(caller, reference).await?.id;
-        if !self.store.delete_snapshot(id).await? {
+        let (store, tenant) = (self.store.clone(), self.tenants.get(&caller.tenant)?);
+        // Apart from the request, whose end must not come between the two. Runs also delete
+        // theirs while the daemon shuts down, when `detach` refuses.
+        let deleted = tokio::spawn(async move {
+            let deleted = store.delete_snapshot(id).await?;
+            if deleted {
+                tenant.meter.record(id, 0);
+            }
+            anyhow::Ok(deleted)
+        });
+        if !deleted.await.map_err(anyhow::Error::from)?? {
             self.find_snapshot(caller, &id.to_string()).await?;
             return Err(Error::SnapshotProtected);
         }
@@ -148,9 +181,10 @@ impl Service {
         id: &str,
         request: rest::Rollback,
     ) -> Result<rest::Sandbox> {
-        caller.need(Scope::Sandboxes)?;
+        caller.need_within(Scope::Sandboxes)?;
         let sandbox = self.live(caller, id).await?;
         let record = self.find_snapshot(caller, &request.snapshot_id).await?;
+        check_processes(&sandbox.record.borrow().settings.ceilings, &record)?;
         let (snapshot_id, taken_from, source) =
             (record.id, record.sandbox_id, self.source_of(record));
         if taken_from != sandbox.id {
@@ -217,6 +251,9 @@ impl Owner {
         let kind = if taken_from == sandbox.id { Restore::Resume } else { Restore::Clone };
         let revived = service.revive(&source, kind, false).await?;
         revived.describe(&mut record, true);
+        if new_room.is_some() {
+            sandbox.account.terms().begin_run(&mut record);
+        }
         (record.state, record.snapshot_id) = (State::Running, Some(snapshot_id));
         (record.template, record.disk_mib) =
             (source.snapshot.template.name.clone(), source.snapshot.disk_mib());

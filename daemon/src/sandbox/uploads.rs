@@ -57,6 +57,12 @@ impl Uploads {
         std::fs::remove_file(self.path(id)).ok();
     }
 
+    pub(super) fn forget(&self, tenant: &str) {
+        let own = |(id, held): (&Id, &Held)| (held.tenant == tenant).then_some(*id);
+        let own: Vec<_> = self.held.lock().iter().filter_map(own).collect();
+        own.into_iter().for_each(|id| self.remove(id));
+    }
+
     pub(super) fn expire(&self) {
         let over = |held: &Held| held.whole.as_ref().is_some_and(|(_, end)| *end <= Utc::now());
         let expired: Vec<_> =

@@ -33,6 +33,7 @@ pub fn sandbox(record: &SandboxRecord) -> rest::Sandbox {
         idle_pause_seconds: settings.idle_pause_seconds,
         labels: settings.labels.clone(),
         policy: settings.policy.clone(),
+        ceilings: settings.ceilings.clone(),
         ended: record.ended.clone(),
         paused_for: record.paused_for,
     }

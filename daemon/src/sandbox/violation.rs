@@ -1,6 +1,7 @@
-//! Answers a violation as the sandbox's policy says. Its event comes first, then its reaction.
+//! Answers a violation as the strictest of the sandbox's policies says. Its event comes first, then its reaction.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use blastwall_protocol::rest::{
     EndReason, EventKind, Reaction, Violation, ViolationKind, ViolationPolicy,
@@ -36,7 +37,12 @@ impl Sandbox {
     }
 
     fn reaction_to(&self, kind: ViolationKind) -> Reaction {
-        reaction(&self.record.borrow().settings.policy.violations, kind)
+        let own = reaction(&self.record.borrow().settings.policy.violations, kind);
+        let stack = self.policy.borrow();
+        stack
+            .ceilings()
+            .map(|ceiling| reaction(&ceiling.policy.violations, kind))
+            .fold(own, Ord::max)
     }
 
     fn violated(&self, kind: ViolationKind, detail: String) {
@@ -48,6 +54,7 @@ impl Sandbox {
             Reaction::End => Box::new(move |owner| Box::pin(owner.end_for_violation(kind, detail))),
         };
         // The owner may be in the middle of a pause or a snapshot, which a guest can draw out.
+        self.condemned.store(true, Ordering::SeqCst);
         self.egress.suspend(true);
         // Queued at once where it can be, so that it comes before the client's next request.
         if let Err(refused) = self.mailbox.try_send(job) {

@@ -29,6 +29,18 @@ impl Store {
         Ok((fingerprint, serde_json::from_str(&ids)?))
     }
 
+    /// Forgets all but the tenant's newest.
+    pub async fn trim_idempotency_keys(&self, tenant: &str, kept: i64) -> Result<()> {
+        let sql = "SELECT created_at FROM idempotency_keys WHERE tenant = $1
+                   ORDER BY created_at DESC LIMIT 1 OFFSET $2";
+        let query = sqlx::query_scalar::<_, i64>(sql).bind(tenant).bind(kept);
+        if let Some(time) = query.fetch_optional(&self.readers).await? {
+            let sql = "DELETE FROM idempotency_keys WHERE tenant = $1 AND created_at <= $2";
+            sqlx::query(sql).bind(tenant).bind(time).execute(&self.writer).await?;
+        }
+        Ok(())
+    }
+
     pub async fn forget_idempotency_keys(&self, before: DateTime<Utc>) -> Result<()> {
         let query = sqlx::query("DELETE FROM idempotency_keys WHERE created_at < $1");
         query.bind(before.timestamp_millis()).execute(&self.writer).await?;

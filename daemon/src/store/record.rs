@@ -41,6 +41,8 @@ pub struct SandboxRecord {
     /// While this is set, no request wakes it.
     #[serde(default)]
     pub paused_for: Option<ViolationKind>,
+    /// When it was last resumed. A lifetime quota counts from here, or else from its creation.
+    pub running_since: Option<DateTime<Utc>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -58,6 +60,9 @@ pub struct Settings {
     pub env: BTreeMap<String, String>,
     pub labels: BTreeMap<String, String>,
     pub policy: Policy,
+    /// The policies of the key that created it. They never change.
+    #[serde(default)]
+    pub ceilings: Vec<Policy>,
     /// The run or build that it belongs to, which alone may use or change it.
     #[serde(default)]
     pub work: Option<Id>,
@@ -119,4 +124,7 @@ pub struct SnapshotRecord {
     /// Part of a cache: only runs and builds can see it.
     #[serde(default)]
     pub internal: bool,
+    /// Those that its processes were started under.
+    #[serde(default)]
+    pub ceilings: Vec<Policy>,
 }

@@ -9,7 +9,8 @@ impl Store {
     /// False if the tenant has a snapshot of that name.
     pub async fn add_snapshot(&self, record: &SnapshotRecord) -> Result<bool> {
         let added = sqlx::query(
-            "INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING",
+            "INSERT INTO snapshots (id, tenant, node, name, sandbox_id, protected, record, internal)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING",
         )
         .bind(record.id.to_string())
         .bind(&record.tenant)
@@ -18,6 +19,7 @@ impl Store {
         .bind(record.sandbox_id.to_string())
         .bind(i64::from(record.protected))
         .bind(serde_json::to_string(record)?)
+        .bind(i64::from(record.internal))
         .execute(&self.writer)
         .await?;
         self.flush().await.map(|()| added.rows_affected() == 1)
@@ -64,6 +66,7 @@ impl Store {
         query.fetch_optional(&self.readers).await?.map(decode).transpose()
     }
 
+    /// Without the internal ones.
     pub async fn snapshots(
         &self,
         tenant: &str,
@@ -71,14 +74,14 @@ impl Store {
         paging: Paging,
     ) -> Result<Vec<SnapshotRecord>> {
         let sql = "SELECT record FROM snapshots WHERE tenant = $1 AND id < $2 AND ($3 = '' OR sandbox_id = $3)
-                   ORDER BY id DESC LIMIT $4";
+                   AND internal = 0 ORDER BY id DESC LIMIT $4";
         let query = sqlx::query_scalar(sql).bind(tenant).bind(paging.bound());
         let query =
             query.bind(sandbox.map(String::from).unwrap_or_default()).bind(i64::from(paging.limit));
         decode_all(query.fetch_all(&self.readers).await?)
     }
 
-    pub(super) async fn snapshots_on_node(&self) -> Result<Vec<SnapshotRecord>> {
+    pub async fn snapshots_on_node(&self) -> Result<Vec<SnapshotRecord>> {
         let query = sqlx::query_scalar("SELECT record FROM snapshots WHERE node = $1");
         decode_all(query.bind(&self.node).fetch_all(&self.readers).await?)
     }

@@ -31,11 +31,11 @@ pub struct CreateSandbox {
     /// Set for every command.
     pub env: BTreeMap<String, String>,
     pub labels: BTreeMap<String, String>,
-    /// Default: nothing may leave the sandbox.
+    /// Default: the tenant's `default_policy`, or else nothing may leave the sandbox.
     pub policy: Option<Policy>,
     /// A stored policy, in place of `policy`. The sandbox gets a copy.
     pub policy_name: Option<String>,
-    /// How long to queue when the host is full.
+    /// How long to queue for quota, and for room on the host.
     pub wait_seconds: Option<u64>,
 }
 
@@ -54,7 +54,7 @@ pub struct UpdateSandbox {
 pub struct ResumeSandbox {
     /// Boot from the disk, keeping the files and not the processes.
     pub boot: bool,
-    /// How long to queue when the host is full.
+    /// How long to queue for quota, and for room on the host.
     pub wait_seconds: Option<u64>,
 }
 
@@ -79,6 +79,9 @@ pub struct Sandbox {
     pub idle_pause_seconds: Option<u64>,
     pub labels: BTreeMap<String, String>,
     pub policy: Policy,
+    /// The policies of the key that created it, which hold whatever `policy` says.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ceilings: Vec<Policy>,
     pub ended: Option<Ended>,
     /// The violation that it is paused for. No request wakes it then, but only a resume.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -221,7 +224,7 @@ pub struct Rollback {
 pub struct Fork {
     pub count: Option<u32>,
     pub children: Option<Vec<ForkChild>>,
-    /// How long each child queues when the host is full.
+    /// How long each child queues for quota, and for room on the host.
     pub wait_seconds: Option<u64>,
     /// The children's deadline. Default: the length of the source's. `null` means none.
     #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]

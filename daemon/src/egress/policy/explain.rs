@@ -76,7 +76,7 @@ pub fn url(
     Ok(explanation)
 }
 
-fn parse_host(text: &str) -> Result<(Host, u16), String> {
+pub(super) fn parse_host(text: &str) -> Result<(Host, u16), String> {
     let quoted = format!("{:?}", clip(trim(text)));
     let rule = Rule::parse(text).map_err(|fault| fault.at(&quoted).with_hint())?;
     let host = match rule.pattern {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use blastwall_protocol::rest::{EgressDefault, EgressMode, EgressPolicy, EgressRule};
 
+use super::explain::parse_host;
 use super::index::{Index, Purpose, Sets, Tally};
 use super::reading::Width;
 use super::request_rule::RequestRule;
@@ -126,6 +127,20 @@ impl Layer {
             Some(rule) => verdict.max(Verdict::Held(Some(rule))),
             None => verdict,
         }
+    }
+
+    /// Whether this layer asks about connections there. In doubt, it does.
+    pub fn holds_connections(&self, host: &str, port: u16) -> bool {
+        let holds = |(host, _)| matches!(self.connection(&host, port), Verdict::Held(_));
+        parse_host(host).ok().is_none_or(holds)
+    }
+
+    /// Whether this layer asks about any of the requests there. In doubt, it does.
+    pub fn may_hold_requests(&self, host: &str, port: u16) -> bool {
+        parse_host(host).ok().is_none_or(|(host, _)| {
+            !self.ask.requests.roots_of(&host, port).is_empty()
+                || (self.fallback == Fallback::Ask && self.sees_requests(&host, port))
+        })
     }
 
     pub(super) fn sees_requests(&self, host: &Host, port: u16) -> bool {

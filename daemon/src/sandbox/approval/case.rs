@@ -32,7 +32,7 @@ pub async fn ask(sandbox: &Arc<Sandbox>, subject: Subject, grounds: Grounds) -> 
         Intake::Full(why) => return Ruling::Denied { why },
         Intake::Joined(waiting) => waiting,
         Intake::Opened(waiting, folder) => {
-            let seconds = sandbox.service.config.approvals.timeout_seconds;
+            let seconds = sandbox.service.current().approvals.timeout_seconds;
             let record = draft(sandbox, id, subject, grounds, seconds);
             let case = Case { sandbox: sandbox.clone(), record, folder };
             tokio::spawn(async {
@@ -67,7 +67,10 @@ pub async fn take_up(sandbox: &Arc<Sandbox>, records: Vec<ApprovalRecord>) {
     for record in records {
         let Approval { subject, state, answer, .. } = &record.approval;
         if let Some(answer) = answer {
-            sandbox.desk.remember(subject, *state == ApprovalState::Approved, answer);
+            let approved = *state == ApprovalState::Approved;
+            if !approved || answer.at > sandbox.account.terms().record.policy_since {
+                sandbox.desk.remember(subject, approved, answer);
+            }
         } else if matches!(subject, Subject::Policy { .. })
             && let Intake::Opened(_, folder) = sandbox.desk.take_in(record.id, subject)
         {

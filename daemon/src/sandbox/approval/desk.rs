@@ -111,6 +111,11 @@ impl Desk {
         self.0.lock().pending.remove(&id);
     }
 
+    /// Under a new ceiling, those who gave them may not be the ones to ask.
+    pub fn forget_approved(&self) {
+        self.0.lock().lasting.retain(|_, (approved, _)| !*approved);
+    }
+
     pub fn can_remember(&self) -> bool {
         let lasting = &mut self.0.lock().lasting;
         lasting.retain(|_, (_, answer)| still_holds(answer));

@@ -5,6 +5,7 @@
 
 mod case;
 mod desk;
+mod standing;
 
 pub use case::{ask, take_up, withdraw_stored};
 pub use desk::Desk;
@@ -28,16 +29,19 @@ impl Service {
     pub async fn list_approvals(
         &self,
         caller: &Caller,
-        filter: ApprovalFilter,
+        mut filter: ApprovalFilter,
         paging: Paging,
     ) -> Result<Page<Approval>> {
-        caller.need(Scope::Approve).or_else(|_| caller.need(Scope::Read))?;
-        let records = self.store.approvals(&caller.tenant, filter, view::one_more(paging)).await?;
+        caller.need_within(Scope::Approve).or_else(|_| caller.need_within(Scope::Read))?;
+        filter.sandbox = filter.sandbox.or(caller.sandbox);
+        let mut records =
+            self.store.approvals(&caller.tenant, filter, view::one_more(paging)).await?;
+        records.retain(|record| caller.sees(record.sandbox_id));
         Ok(view::page(records, paging, |record| record.id, |record| record.approval))
     }
 
     pub async fn inspect_approval(&self, caller: &Caller, id: &str) -> Result<Approval> {
-        caller.need(Scope::Approve).or_else(|_| caller.need(Scope::Read))?;
+        caller.need_within(Scope::Approve).or_else(|_| caller.need_within(Scope::Read))?;
         Ok(self.find_approval(caller, id).await?.approval)
     }
 
@@ -48,10 +52,14 @@ impl Service {
         approve: bool,
         terms: Decide,
     ) -> Result<Approval> {
-        caller.need(Scope::Approve)?;
+        caller.need_within(Scope::Approve)?;
         let answer = answer(&caller.key, terms)?;
         let record = self.find_approval(caller, id).await?;
         if let Found::Live(sandbox) = self.find(caller, &record.sandbox_id.to_string()).await? {
+            caller.need_ceilings_in(&sandbox.record.borrow().settings.ceilings)?;
+            if approve {
+                standing::need(caller, &sandbox, &record.approval.subject).await?;
+            }
             let (reply, outcome) = oneshot::channel();
             sandbox.desk.deliver(record.id, Response { approve, answer, reply: Some(reply) }).await;
             if let Ok(outcome) = outcome.await {
@@ -73,7 +81,7 @@ impl Service {
         let seconds = check::seconds("expires_in_seconds", expires_in_seconds)?;
         check_comment("reason", &reason)?;
         self.compile(&policy)?;
-        let found = self.find(caller, id).await?;
+        let found = self.control(caller, id).await?;
         let reserved = self.reserve(caller, once, 1).await?;
         if let Some(first) = self.store.approval(&caller.tenant, reserved.ids[0]).await? {
             return Ok(first.approval);
@@ -101,7 +109,8 @@ impl Service {
     async fn find_approval(&self, caller: &Caller, id: &str) -> Result<ApprovalRecord> {
         let missing = || Error::ApprovalNotFound(check::excerpt(id));
         let id = id.parse().map_err(|_| missing())?;
-        self.store.approval(&caller.tenant, id).await?.ok_or_else(missing)
+        let record = self.store.approval(&caller.tenant, id).await?;
+        record.filter(|record| caller.sees(record.sandbox_id)).ok_or_else(missing)
     }
 }
 

@@ -4,7 +4,7 @@ use blastwall_protocol::rest::{
     Act, Action, CheckPolicy, Explanation, Policy, PolicyCheck, PolicyWarning,
 };
 
-use super::{Compiled, gate};
+use super::{Stack, gate};
 use crate::commands;
 use crate::egress::inspect::graphql;
 use crate::egress::policy::{self, Judge, explain};
@@ -21,13 +21,13 @@ impl Service {
         caller: &Caller,
         mut asked: CheckPolicy,
     ) -> Result<PolicyCheck> {
-        caller.need(Scope::Read)?;
+        caller.need_within(Scope::Read)?;
         let given = self.chosen_policy(caller, asked.policy.take(), asked.policy_name.as_deref());
-        let (policy, path) = match (given.await?, &asked.sandbox_id) {
-            (Some(policy), None) => (policy, None),
+        let (policy, ceilings, path) = match (given.await?, &asked.sandbox_id) {
+            (Some(policy), None) => (policy, caller.ceilings.to_vec(), None),
             (None, Some(id)) => {
                 let settings = self.find(caller, id).await?.settings();
-                (settings.policy, settings.env.get("PATH").cloned())
+                (settings.policy, settings.ceilings, settings.env.get("PATH").cloned())
             }
             _ => {
                 return Err(Error::Invalid(
@@ -35,18 +35,17 @@ impl Service {
                 ));
             }
         };
-        let compiled = self.compile(&policy)?;
+        let tenant = self.tenants.get(&caller.tenant)?;
+        let compiled = self.stack(&tenant, &ceilings, self.compile(&policy)?);
         let mut warnings = policy::warnings(&policy.egress, self.egress.sets());
         warnings.extend(commands::warnings(&policy, path.as_deref().unwrap_or(PATH), HOME));
-        warnings.extend(self.secret_warnings(caller, &policy, &compiled));
+        if caller.sandbox.is_none() {
+            warnings.extend(self.secret_warnings(caller, &policy, &compiled));
+        }
         Ok(PolicyCheck { decision: self.decide(&compiled, &asked).await?, warnings })
     }
 
-    async fn decide(
-        &self,
-        compiled: &Compiled,
-        asked: &CheckPolicy,
-    ) -> Result<Option<Explanation>> {
+    async fn decide(&self, compiled: &Stack, asked: &CheckPolicy) -> Result<Option<Explanation>> {
         let CheckPolicy { host, url, method, graphql, git_push, command, argv, env, .. } = asked;
         let subjects = [host.is_some(), url.is_some(), command.is_some(), argv.is_some()];
         check::require(subjects.iter().filter(|given| **given).count() <= 1, || {
@@ -58,7 +57,7 @@ impl Service {
         if command.is_some() || argv.is_some() {
             check::arguments("command", command.iter().chain(argv.iter().flatten()))?;
             check::env(env)?;
-            return gate::judge(compiled.commands.clone(), command, argv, env).await.map(Some);
+            return gate::judge(compiled.commands(), command, argv, env).await.map(Some);
         }
         let layers = compiled.layers();
         let judge = Judge { operator: self.egress.operator(), layers: &layers };
@@ -75,7 +74,7 @@ impl Service {
         &self,
         caller: &Caller,
         policy: &Policy,
-        compiled: &Compiled,
+        compiled: &Stack,
     ) -> Vec<PolicyWarning> {
         let layers = compiled.layers();
         let judge = Judge { operator: self.egress.operator(), layers: &layers };

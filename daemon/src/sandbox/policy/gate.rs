@@ -35,7 +35,7 @@ impl Sandbox {
         let (mut question, mut approved) = (None, false);
         // Judged again after an approval, and after each change of policy while it is held.
         let (refusal, rule) = loop {
-            let rules = policy.borrow_and_update().commands.clone();
+            let rules = policy.borrow_and_update().commands();
             let judged = judge(rules, &request.command, &request.argv, &request.env).await?;
             let rule = judged.rule.clone();
             match judged.action {
@@ -76,8 +76,27 @@ impl Sandbox {
     }
 }
 
-/// Takes `command`, or else `argv`.
-pub(super) async fn judge(
+/// Takes `command`, or else `argv`. The strictest of the layers stands. All but the first are
+/// ceilings.
+pub async fn judge(
+    layers: Vec<Arc<Rules>>,
+    command: &Option<String>,
+    argv: &Option<Vec<String>>,
+    env: &BTreeMap<String, String>,
+) -> Result<Explanation> {
+    let mut layers = layers.into_iter();
+    let mut strictest = judge_one(layers.next().unwrap_or_default(), command, argv, env).await?;
+    for ceiling in layers {
+        let judged = judge_one(ceiling, command, argv, env).await?;
+        if judged.action > Action::Allow && judged.action >= strictest.action {
+            let why = format!("{} That is the tenant's or the key's policy.", judged.why);
+            strictest = Explanation { why, ..judged };
+        }
+    }
+    Ok(strictest)
+}
+
+async fn judge_one(
     rules: Arc<Rules>,
     command: &Option<String>,
     argv: &Option<Vec<String>>,

@@ -3,9 +3,11 @@
 mod explain;
 mod gate;
 pub(super) mod paths;
+mod stack;
 mod stored;
 
-pub use gate::Cleared;
+pub use gate::{Cleared, judge};
+pub use stack::{Ceiling, Stack, check_processes};
 
 use std::sync::Arc;
 
@@ -15,7 +17,7 @@ use super::owner::Owner;
 use super::state::Request;
 use super::{Caller, Result, Scope, Service, check};
 use crate::commands::Rules;
-use crate::egress::{Layer, Layers, PolicyError};
+use crate::egress::{Layer, PolicyError};
 use crate::id::sha256;
 use crate::limits;
 
@@ -23,12 +25,6 @@ use crate::limits;
 pub struct Compiled {
     pub layer: Arc<Layer>,
     pub commands: Arc<Rules>,
-}
-
-impl Compiled {
-    pub fn layers(&self) -> Layers {
-        Layers { ceilings: Vec::new(), sandbox: self.layer.clone() }
-    }
 }
 
 impl Service {
@@ -39,10 +35,12 @@ impl Service {
         Ok(Compiled { layer: self.egress.compile(policy)?, commands: compile_commands(policy)? })
     }
 
-    /// For a stored sandbox. A part that no longer compiles, as when a set has gone, allows nothing.
-    pub(super) fn compile_or_close(&self, sandbox: crate::id::Id, policy: &Policy) -> Compiled {
+    /// For a stored policy. A part that no longer compiles, as when a set has gone, allows nothing.
+    pub(super) fn compile_or_close(&self, whose: &str, policy: &Policy) -> Compiled {
         let warn = |error: PolicyError| {
-            tracing::warn!(%sandbox, "a part of its policy no longer holds, and is closed: {error}");
+            tracing::warn!(
+                "a part of the policy of {whose} no longer holds, and is closed: {error}"
+            );
         };
         let closed = || {
             let commands = CommandPolicy { default: Action::Deny, ..Default::default() };
@@ -52,6 +50,12 @@ impl Service {
             layer: self.egress.compile(policy).map_err(warn).unwrap_or_else(|()| Layer::closed()),
             commands: compile_commands(policy).map_err(warn).unwrap_or_else(|()| closed()),
         }
+    }
+
+    /// Refuses a policy that `create` would refuse.
+    pub fn validate_policy(&self, caller: &Caller, policy: &Policy) -> Result<()> {
+        self.compile(policy)?;
+        self.authorise(caller, policy, &Policy::default())
     }
 
     /// Checks that the caller may attach each secret that `policy` adds to `before`.
@@ -80,7 +84,7 @@ impl Service {
         id: &str,
         policy: Policy,
     ) -> Result<rest::Sandbox> {
-        caller.need(Scope::Policy)?;
+        caller.need_within(Scope::Policy)?;
         let compiled = self.compile(&policy)?;
         let asking = caller.clone();
         self.change(caller, id, move |owner| {
@@ -105,9 +109,9 @@ impl Owner {
         sandbox
             .journal
             .record(EventKind::PolicyChanged { digest: format!("sha256:{}", sha256(&json)) });
-        sandbox.policy.send_replace(compiled.clone());
+        let closed = sandbox.restack(Some(compiled));
         self.service.attach_secrets(sandbox);
-        sandbox.egress.set_layers(compiled.layers()).await;
+        closed.await;
         Ok(())
     }
 }

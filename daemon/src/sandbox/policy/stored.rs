@@ -48,6 +48,7 @@ impl Service {
         self.compile(&policy)?;
         self.authorise(caller, &policy, &Policy::default())?;
         let (this, turn) = (self.clone(), self.turn_for("policies", &caller.tenant).await);
+        caller.check()?;
         match (self.store.policy(&caller.tenant, name).await?, new) {
             (Some(first), Some(id)) if first.id == id => return Ok(show(first)),
             (Some(_), Some(_)) => return Err(Error::PolicyExists(name.into())),
@@ -117,6 +118,7 @@ impl Service {
             (Some(_), Some(_)) => {
                 Err(Error::Invalid("give either `policy` or `policy_name`".into()))
             }
+            (None, Some(_)) if caller.sandbox.is_some() => Err(Error::KeyLimited),
             (None, Some(name)) => Ok(Some(self.named_policy(caller, name).await?.policy)),
             (policy, None) => Ok(policy),
         }

@@ -30,6 +30,7 @@ impl Service {
         process: &str,
     ) -> Result<(Arc<Sandbox>, Arc<Process>)> {
         caller.need(Scope::Use)?;
+        self.control(caller, id).await?;
         let (found, process) = self.find_process(caller, id, process).await?;
         let sandbox = found.live()?;
         if process.record().pid.is_none() {

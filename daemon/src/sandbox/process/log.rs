@@ -11,9 +11,9 @@ use std::path::{Path, PathBuf};
 
 use crate::id::Id;
 
-/// At least this much of the newest output is kept.
+/// At least this much of the newest output is kept, while its sandbox has room for that.
 pub const KEPT_BYTES: u64 = 64 << 20;
-const SEGMENT_BYTES: u64 = 8 << 20;
+pub const SEGMENT_BYTES: u64 = 8 << 20;
 /// Twice what an honest guest can need. It bounds the files of one that skips all the time.
 const MAX_SEGMENTS: usize = 24;
 
@@ -36,9 +36,13 @@ pub enum Piece {
     GapUntil(u64),
 }
 
-pub fn directory(sandbox_dir: &Path, process: Id) -> PathBuf {
+pub fn root(sandbox_dir: &Path) -> PathBuf {
     // The `1` is this layout's version.
-    sandbox_dir.join("output.1").join(process.to_string())
+    sandbox_dir.join("output.1")
+}
+
+pub fn directory(sandbox_dir: &Path, process: Id) -> PathBuf {
+    root(sandbox_dir).join(process.to_string())
 }
 
 impl Log {
@@ -72,6 +76,10 @@ impl Log {
         self.segments.back().map_or(0, |segment| segment.end)
     }
 
+    pub fn held_bytes(&self) -> u64 {
+        self.segments.iter().map(|segment| segment.end - segment.start).sum()
+    }
+
     fn spot(&self, segment: u64, offset: u64) -> Spot {
         Spot {
             path: self.stem.with_extension(segment.to_string()),
@@ -90,14 +98,14 @@ impl Log {
     }
 
     /// Records that `count` bytes were written at `spot`. Gives the files that can now be deleted,
-    /// none of which the reader at `slowest` still needs.
-    pub fn extend(&mut self, spot: &Spot, count: u64, slowest: u64) -> Vec<PathBuf> {
+    /// none of which is within `kept` of the end, or needed by the reader at `slowest`.
+    pub fn extend(&mut self, spot: &Spot, count: u64, kept: u64, slowest: u64) -> Vec<PathBuf> {
         let end = spot.segment + spot.position + count;
         match self.segments.back_mut() {
             Some(last) if last.start == spot.segment => last.end = end,
             _ => self.segments.push_back(spot.segment..end),
         }
-        let needed_from = end.saturating_sub(KEPT_BYTES).min(slowest);
+        let needed_from = end.saturating_sub(kept).min(slowest);
         let mut spent = Vec::new();
         while let Some(first) = self.segments.front().cloned()
             && (first.end <= needed_from || self.segments.len() > MAX_SEGMENTS)
@@ -146,7 +154,7 @@ mod tests {
 
     fn append(log: &mut Log, offset: u64, count: u64, slowest: u64) -> usize {
         let spot = log.place(offset);
-        log.extend(&spot, count, slowest).len()
+        log.extend(&spot, count, KEPT_BYTES, slowest).len()
     }
 
     #[test]

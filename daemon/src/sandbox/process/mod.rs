@@ -9,6 +9,7 @@ mod control;
 mod log;
 mod pump;
 mod reader;
+mod retention;
 mod start;
 mod table;
 
@@ -66,6 +67,11 @@ impl Process {
 
     pub fn record(&self) -> ProcessRecord {
         self.state.borrow().record.clone()
+    }
+
+    /// What its logs take on the disk.
+    fn held_bytes(&self) -> u64 {
+        self.state.borrow().logs.iter().map(Log::held_bytes).sum()
     }
 
     fn change(&self, change: impl FnOnce(&mut ProcessRecord)) {

@@ -11,16 +11,19 @@ use blastwall_protocol::rest::Exit;
 use bytes::Bytes;
 use tokio::time::sleep;
 
-use super::log::KEPT_BYTES;
+use super::log::{self, KEPT_BYTES, SEGMENT_BYTES};
 use super::table::Era;
 use super::{Process, State, control, cut_off};
 use crate::egress::BlockedWatch;
+use crate::limits;
 use crate::machine::back_off;
 use crate::sandbox::handle::Sandbox;
 use crate::sandbox::{Hold, Service, view, violation};
 
 /// Far below the agent's buffer, so that a writer never waits for an acknowledgement to be due.
 const ACK_BYTES: u64 = 128 * 1024;
+/// What each stream keeps once its sandbox's running processes hold too much together.
+const BUFFERED_BYTES: u64 = 1 << 20;
 /// A process that runs longer is no longer what a client is waiting on this instant.
 const BRIEF: Duration = Duration::from_millis(500);
 
@@ -85,7 +88,9 @@ impl Pump {
                 break;
             }
         }
-        sandbox.processes.remove(process.record().id);
+        for spent in sandbox.processes.retire(&process) {
+            tokio::fs::remove_dir_all(log::directory(&sandbox.dir, spent)).await.ok();
+        }
         if let Some(mut channel) = channel {
             era.over.run_until_cancelled(channel.send(&Control::Release)).await;
         }
@@ -177,7 +182,10 @@ impl Pump {
         let stored = state.borrow().logs[stream].end();
         let end = offset.checked_add(data.len() as u64).ok_or(io::ErrorKind::InvalidData)?;
         if end > stored && !data.is_empty() {
-            while stored.saturating_sub(slowest(&state.borrow())) > KEPT_BYTES {
+            let is_crowded = stored > SEGMENT_BYTES
+                && self.sandbox.processes.held_bytes() > limits::SANDBOX_OUTPUT_BYTES;
+            let kept = if is_crowded { BUFFERED_BYTES } else { KEPT_BYTES };
+            while stored.saturating_sub(slowest(&state.borrow())) > kept {
                 self.process.read.notified().await;
             }
             let data = data.slice(stored.saturating_sub(offset) as usize..);
@@ -197,7 +205,7 @@ impl Pump {
             let mut spent = Vec::new();
             state.send_modify(|state| {
                 let slowest = slowest(state);
-                spent = state.logs[stream].extend(&spot, data.len() as u64, slowest);
+                spent = state.logs[stream].extend(&spot, data.len() as u64, kept, slowest);
                 state.record.output_bytes[stream] = end;
             });
             for file in spent {

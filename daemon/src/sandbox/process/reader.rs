@@ -92,20 +92,26 @@ impl Reader {
             self.changes.changed().await.ok();
         };
         let offset = self.offsets[stream];
+        let gap = |to| {
+            let stream = [StreamName::Stdout, StreamName::Stderr][stream];
+            (OutputEvent::Gap { stream, from: offset, to }, to)
+        };
         let (event, next) = match piece {
-            Piece::GapUntil(to) => {
-                let stream = [StreamName::Stdout, StreamName::Stderr][stream];
-                (OutputEvent::Gap { stream, from: offset, to }, to)
-            }
+            Piece::GapUntil(to) => gap(to),
             Piece::Bytes(spot, held) => {
                 let count = held.min(CHUNK_BYTES);
                 let data = tokio::task::spawn_blocking(move || spot.read(count as usize)).await;
-                let data =
-                    data.map_err(anyhow::Error::from)?.context("cannot read the output log")?;
-                (
-                    [OutputEvent::Stdout, OutputEvent::Stderr][stream](Chunk { offset, data }),
-                    offset + count,
-                )
+                match data.map_err(anyhow::Error::from)? {
+                    // It has just made way for newer output.
+                    Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                        gap(offset + held)
+                    }
+                    data => {
+                        let chunk =
+                            Chunk { offset, data: data.context("cannot read the output log")? };
+                        ([OutputEvent::Stdout, OutputEvent::Stderr][stream](chunk), offset + count)
+                    }
+                }
             }
         };
         (self.offsets[stream], self.first) = (next, 1 - stream);

@@ -27,7 +27,7 @@ impl Service {
     ) -> Result<Reader> {
         caller.need(Scope::Use)?;
         let program = validate(&request)?;
-        let found = self.find(caller, id).await?;
+        let found = self.control(caller, id).await?;
         let reserved = self.reserve(caller, once, 1).await?;
         let process_id = reserved.ids[0];
         if reserved.repeated
@@ -57,15 +57,15 @@ impl Service {
             return Err(Error::TooManyProcesses);
         }
         let (era, template) = (sandbox.processes.era(), sandbox.template()?);
-        let (generation, sandbox_env, rules) = {
+        let mut rules = sandbox.path_rules(&template);
+        rules.extend(request.filesystem.iter().filter_map(|own| paths::for_guest(own, &template)));
+        let (generation, sandbox_env) = {
             let record = sandbox.record.borrow();
             let (policy, mut env) = (&record.settings.policy, record.settings.env.clone());
             for (variable, name) in &policy.secrets {
                 env.insert(variable.clone(), self.placeholder(&sandbox.tenant, name));
             }
-            let rules = [&policy.filesystem].into_iter().chain(&request.filesystem);
-            let rules = rules.filter_map(|rules| paths::for_guest(rules, &template)).collect();
-            (record.generation, env, rules)
+            (record.generation, env)
         };
         let event = cleared.event(id, &request, request.user.as_ref().unwrap_or(&template.user));
         let cwd = match (template.cwd, request.cwd) {
@@ -139,7 +139,7 @@ impl Service {
         process: &str,
         offsets: [u64; 2],
     ) -> Result<Reader> {
-        caller.need(Scope::Read)?;
+        caller.need_within(Scope::Read)?;
         Ok(Reader::new(self.find_process(caller, id, process).await?.1, offsets))
     }
 
@@ -149,7 +149,7 @@ impl Service {
         id: &str,
         process: &str,
     ) -> Result<rest::Process> {
-        caller.need(Scope::Read)?;
+        caller.need_within(Scope::Read)?;
         Ok(view::process(self.find_process(caller, id, process).await?.1.record()))
     }
 
@@ -159,7 +159,7 @@ impl Service {
         id: &str,
         paging: Paging,
     ) -> Result<Page<rest::Process>> {
-        caller.need(Scope::Read)?;
+        caller.need_within(Scope::Read)?;
         let found = self.find(caller, id).await?;
         let mut records = self.store.processes(found.id(), view::one_more(paging)).await?;
         for record in records.iter_mut().filter(|record| record.exit.is_none()) {

@@ -12,6 +12,7 @@ use tokio_util::task::TaskTracker;
 
 use super::Process;
 use super::pump::{Launch, Pump};
+use super::retention::Retention;
 use crate::id::Id;
 use crate::sandbox::Service;
 use crate::sandbox::handle::Sandbox;
@@ -24,6 +25,7 @@ pub struct Table {
     running: Mutex<HashMap<Id, Arc<Process>>>,
     era: Mutex<Arc<Era>>,
     witness: Mutex<Weak<Seen>>,
+    exited: Mutex<Retention>,
 }
 
 /// The pumps of one generation of the sandbox, which all end together.
@@ -54,8 +56,15 @@ impl Table {
         }
     }
 
-    pub(super) fn remove(&self, id: Id) {
+    /// For one that has exited. Gives the older ones whose output must now be deleted.
+    pub(super) fn retire(&self, process: &Process) -> Vec<Id> {
+        let id = process.state.borrow().record.id;
         self.running.lock().remove(&id);
+        self.exited.lock().exited(id, process.held_bytes())
+    }
+
+    pub(super) fn held_bytes(&self) -> u64 {
+        self.running.lock().values().map(|process| process.held_bytes()).sum()
     }
 
     pub(super) fn era(&self) -> Arc<Era> {
@@ -123,8 +132,11 @@ pub fn inherit(service: &Arc<Service>, sandbox: &Arc<Sandbox>, records: Vec<Proc
 pub async fn take_up(service: &Arc<Service>, sandbox: &Arc<Sandbox>) -> anyhow::Result<()> {
     let generation = sandbox.record.borrow().generation;
     let current = |record: &ProcessRecord| record.generation == generation;
-    for record in service.store.unfinished_processes(sandbox.id).await?.into_iter().filter(current)
-    {
+    let mut running = service.store.unfinished_processes(sandbox.id).await?;
+    running.retain(current);
+    let ids: Vec<_> = running.iter().map(|record| record.id).collect();
+    *sandbox.processes.exited.lock() = Retention::load(&sandbox.dir, &ids)?;
+    for record in running {
         follow(
             service,
             sandbox,

@@ -49,6 +49,7 @@ impl Service {
         self.destinations(&record)?;
         self.seal(&mut record, &value)?;
         let (this, turn) = (self.clone(), self.turn_for("secrets", &caller.tenant).await);
+        caller.check()?;
         match self.secrets.get(&record.tenant, &record.name) {
             Some(first) if first.id == record.id => return Ok(show(first)),
             Some(_) => return Err(Error::SecretExists(record.name)),

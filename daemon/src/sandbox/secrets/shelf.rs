@@ -27,6 +27,10 @@ impl Shelf {
         self.0.lock().entry(record.tenant.clone()).or_default().insert(record.name.clone(), record);
     }
 
+    pub fn forget(&self, tenant: &str) {
+        self.0.lock().remove(tenant);
+    }
+
     pub(super) fn remove(&self, record: &SecretRecord) {
         self.0.lock().get_mut(&record.tenant).and_then(|named| named.remove(&record.name));
     }

@@ -1,20 +1,15 @@
 //! Sandboxes' records and labels.
 
+mod list;
+
+pub use list::SandboxFilter;
+
 use anyhow::{Result, ensure};
-use blastwall_protocol::rest::State;
 use chrono::{DateTime, Utc};
 
-use super::{Paging, ProcessRecord, SandboxRecord, Store, decode, decode_all, processes};
+use super::{ProcessRecord, SandboxRecord, Store, decode, decode_all, processes};
 use crate::id::Id;
 use crate::metrics::label;
-
-#[derive(Clone, Debug, Default)]
-pub struct SandboxFilter {
-    /// Any of these, or with none, any state.
-    pub states: Vec<State>,
-    /// All of these. Without a value, the label need only be there.
-    pub labels: Vec<(String, Option<String>)>,
-}
 
 impl Store {
     /// Writes the record together with the processes that its new machine came with, durably.
@@ -46,8 +41,10 @@ impl Store {
             .execute(&mut *tx)
             .await?;
         for (name, value) in &record.settings.labels {
-            let insert = sqlx::query("INSERT INTO sandbox_labels VALUES ($1, $2, $3, $4)");
-            insert.bind(&id).bind(&record.tenant).bind(name).bind(value).execute(&mut *tx).await?;
+            let sql = "INSERT INTO sandbox_labels (sandbox_id, tenant, name, value, state)
+                       VALUES ($1, $2, $3, $4, $5)";
+            let insert = sqlx::query(sql).bind(&id).bind(&record.tenant).bind(name).bind(value);
+            insert.bind(label(record.state)).execute(&mut *tx).await?;
         }
         for process in inherited {
             processes::save(&mut *tx, &record.tenant, record.id, process).await?;
@@ -71,37 +68,6 @@ impl Store {
     pub async fn sandbox_exists(&self, id: Id) -> Result<bool> {
         let query = sqlx::query("SELECT 1 FROM sandboxes WHERE id = $1").bind(id.to_string());
         Ok(query.fetch_optional(&self.readers).await?.is_some())
-    }
-
-    pub async fn sandboxes(
-        &self,
-        tenant: &str,
-        filter: &SandboxFilter,
-        paging: Paging,
-    ) -> Result<Vec<SandboxRecord>> {
-        let mut values = vec![tenant.to_owned(), paging.bound()];
-        let mut bind = |value: &str| {
-            values.push(value.to_owned());
-            format!("${}", values.len())
-        };
-        let mut sql = "SELECT record FROM sandboxes WHERE tenant = $1 AND id < $2".to_owned();
-        if !filter.states.is_empty() {
-            let states: Vec<_> = filter.states.iter().map(|state| bind(&label(state))).collect();
-            sql += &format!(" AND state IN ({})", states.join(", "));
-        }
-        for (name, value) in &filter.labels {
-            let name = bind(name);
-            let value = value
-                .as_ref()
-                .map(|value| format!("AND value = {}", bind(value)))
-                .unwrap_or_default();
-            sql += &format!(
-                " AND id IN (SELECT sandbox_id FROM sandbox_labels WHERE tenant = $1 AND name = {name} {value})"
-            );
-        }
-        sql += &format!(" ORDER BY id DESC LIMIT {}", paging.limit);
-        let query = values.iter().fold(sqlx::query_scalar(&sql), |query, value| query.bind(value));
-        decode_all(query.fetch_all(&self.readers).await?)
     }
 
     /// This node's sandboxes that have not ended.

@@ -1,0 +1,93 @@
+//! Admission: a sandbox needs a share of its tenant's quota, and then room on the host.
+
+mod meter;
+mod slots;
+mod storage;
+
+pub use meter::Meter;
+pub use slots::{Slot, Slots};
+
+use std::time::Duration;
+
+use futures::FutureExt;
+use tokio::time::Instant;
+
+use self::meter::Share;
+use super::tenants::Tenant;
+use super::{Error, Result, Service, check};
+use crate::config::Shape;
+use crate::id::Id;
+use crate::store::DEFAULT_TENANT;
+use crate::{limits, pool};
+
+/// All that a running sandbox holds.
+pub struct Room {
+    _share: Share,
+    _host: pool::Room,
+}
+
+/// How long to queue. The time spent on the quota counts towards both.
+#[derive(Clone, Copy, Default)]
+pub struct Wait {
+    quota: Duration,
+    host: Duration,
+}
+
+impl Service {
+    /// Only a request that asks for it queues for quota.
+    pub(super) fn wait(&self, wait_seconds: Option<u64>) -> Result<Wait> {
+        let most = limits::WAIT_SECONDS;
+        check::require(wait_seconds.is_none_or(|wait| wait <= most), || {
+            format!("`wait_seconds` must be from 0 to {most}")
+        })?;
+        let or = |default| Duration::from_secs(wait_seconds.unwrap_or(default));
+        Ok(Wait { quota: or(0), host: or(self.current().capacity.wait_seconds) })
+    }
+
+    pub(super) async fn admit(
+        &self,
+        tenant: &Tenant,
+        sandbox: Id,
+        shape: Shape,
+        wait: Wait,
+    ) -> Result<Room> {
+        let (terms, began) = (tenant.terms(), Instant::now());
+        terms.need_active()?;
+        if self.closing.is_cancelled() {
+            return Err(Error::ShuttingDown);
+        }
+        let mut room = std::pin::pin!(async {
+            let _share = tenant.meter.take(sandbox, shape, wait.quota).await?;
+            let left = wait.host.saturating_sub(Duration::from_secs(began.elapsed().as_secs()));
+            Ok(Room { _share, _host: self.capacity.admit(shape.memory_mib, left).await? })
+        });
+        if let Some(outcome) = room.as_mut().now_or_never() {
+            return outcome;
+        }
+        let most = self.queue_length(tenant);
+        let _place = tenant.queued.take(most.into()).ok_or_else(|| {
+            Error::TooMany(format!("a tenant may have {most} requests waiting for quota or room"))
+        })?;
+        tokio::select! {
+            biased;
+            () = self.closing.cancelled() => Err(Error::ShuttingDown),
+            () = terms.stopped.cancelled() => Err(Error::TenantSuspended),
+            outcome = room => outcome,
+        }
+    }
+
+    /// The operator's own tenant, which is often the only one, may fill the host's queue.
+    fn queue_length(&self, tenant: &Tenant) -> u32 {
+        let hosts = self.config.capacity.queue;
+        match tenant.name.as_str() {
+            DEFAULT_TENANT => limits::TENANT_QUEUE.saturating_add(hosts),
+            _ => limits::TENANT_QUEUE.min(hosts / 2).max(1),
+        }
+    }
+
+    /// For a sandbox that already runs: it stays even if the limits have been lowered under it.
+    pub(super) fn occupy(&self, tenant: &Tenant, sandbox: Id, shape: Shape) -> Room {
+        let _share = tenant.meter.occupy(sandbox, shape);
+        Room { _share, _host: self.capacity.occupy(shape.memory_mib) }
+    }
+}
