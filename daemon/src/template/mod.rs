@@ -153,9 +153,11 @@ impl Templates {
         config: ImageConfig,
     ) -> Arc<Template> {
         let guest = GuestImage { root, ..self.base.clone() };
+        // The guest never learns its template's name.
+        let nameless = TemplateInfo { name: String::new(), ..info.clone() };
         let (warm, platform) = (built_in::warm_up(&id), &self.machines.platform);
         let inputs =
-            serde_json::json!([BOOT_RECIPE, warm, platform, info, guest, self.trusted_pem]);
+            serde_json::json!([BOOT_RECIPE, warm, platform, nameless, guest, self.trusted_pem]);
         let digest = id::sha256(inputs.to_string().as_bytes());
         Arc::new(Template {
             lineage: Lineage { tenant: tenant.into(), template: id, digest },

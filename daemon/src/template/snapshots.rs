@@ -14,7 +14,7 @@ use super::{Fault, Template, Templates, built_in};
 use crate::config::{MIN_DISK_MIB, Shape};
 use crate::machine::{Boot, Capture, Disk, Keep, Machine, Restore};
 use crate::metrics::METRICS;
-use crate::snapshot::Pinned;
+use crate::snapshot::{Manifest, Pinned};
 
 /// By shape and size of disk.
 pub(super) type Cells = Mutex<HashMap<(Shape, u32), Arc<OnceCell<Pinned>>>>;
@@ -108,6 +108,7 @@ impl Templates {
         let (blobs, name) = (&self.machines.blobs, &template.info.name);
         let size = format!("{vcpus}x{memory_mib}x{disk_mib}");
         let stored = self.store.template_snapshot(&template.lineage, &size).await?;
+        let stored = stored.map(|stored| Manifest { template: template.info.clone(), ..stored });
         let whole = stored.map(|stored| blobs.hold(stored)).filter(|stored| {
             let verified = blobs.verify(stored.blobs());
             verified.inspect_err(|damage| tracing::warn!("rebuilding a snapshot: {damage}")).is_ok()
