@@ -156,7 +156,7 @@ def destroying(witness, _):
 @pytest.mark.parametrize(
     "change", [creating, pausing, resuming, snapshotting, forking, rolling_back, destroying]
 )
-def test_a_daemon_killed_at_any_step_loses_and_leaks_nothing(faults, change):
+def test_a_daemon_killed_at_any_step_loses_and_leaks_nothing(faults, change, pytestconfig):
     witness = Witness(faults.api.create())
 
     @contextlib.contextmanager
@@ -174,7 +174,8 @@ def test_a_daemon_killed_at_any_step_loses_and_leaks_nothing(faults, change):
         steps = faults.trace(request)
     assert len(steps) >= 2
     random.Random(f"{SEED} {change.__name__}").shuffle(steps)
-    for step in steps[: tier.scaled(len(steps), lab=1)]:
+    thorough = pytestconfig.getoption("thorough")
+    for step in steps[: None if thorough else tier.scaled(len(steps), lab=1)]:
         print(f"seed {SEED}, killed at {step}")
         with attempt() as request:
             faults.kill_at(step, request)

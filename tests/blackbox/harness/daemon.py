@@ -28,6 +28,7 @@ class Daemon:
             "image_dir": str(tier.IMAGE_DIR),
             "vmm": tier.VMM,
             "on_shutdown": "drain",
+            "spare_slots": 2,
             "defaults": {"memory_mib": 256},
             "pool": {"base": {"min": 0, "max": 0}},
         }
