@@ -99,7 +99,7 @@ pub fn router(api: Shared) -> anyhow::Result<Router> {
         .merge(health::open())
         .fallback(problem::no_route)
         .method_not_allowed_fallback(problem::wrong_method)
-        .layer(from_fn(observe::request));
+        .layer(from_fn_with_state(api.clone(), observe::request));
     let origins = api.service.config.allowed_origins()?;
     if !origins.is_empty() {
         router = router.layer(from_fn_with_state(Arc::new(origins), cors::allow));

@@ -3,6 +3,7 @@
 //! Recording changes memory alone. One task writes all journals, in batches, and a reader is given
 //! what is stored together with what is not yet. So nobody waits for the disk, even a full one.
 
+mod audited;
 mod book;
 mod budget;
 mod cut;
@@ -60,7 +61,12 @@ impl Journal {
     }
 
     fn record_at(&self, at: DateTime<Utc>, kind: EventKind) {
-        self.change(|book| book.record(at, kind));
+        self.change(|book| {
+            if book.summary.is_news(&kind) {
+                self.audit(&kind);
+            }
+            book.record(at, kind);
+        });
     }
 
     /// The first event. The sandbox's record must be stored by now.
@@ -131,12 +137,19 @@ impl Journal {
     /// Records the last event, as soon as what the ending has cut off has been reported.
     pub fn end(self: &Arc<Self>, ended: Ended) {
         if self.book.lock().summary.is_settled() {
-            return self.change(|book| book.seal(ended));
+            return self.seal(ended);
         }
         let this = self.clone();
         self.journals.endings.spawn(async move {
             this.wait_until(SETTLING, |book| book.summary.is_settled()).await;
-            this.change(|book| book.seal(ended));
+            this.seal(ended);
+        });
+    }
+
+    fn seal(&self, ended: Ended) {
+        self.change(|book| {
+            self.audit(&EventKind::Ended { ended: ended.clone() });
+            book.seal(ended);
         });
     }
 

@@ -10,6 +10,7 @@ use tokio_util::task::TaskTracker;
 
 use super::Journal;
 use super::book::{Batch, Book};
+use crate::audit::Audit;
 use crate::id::Id;
 use crate::machine::back_off;
 use crate::store::{SandboxRecord, Store};
@@ -23,6 +24,7 @@ type Flush = oneshot::Sender<()>;
 
 pub struct Journals {
     pub(super) store: Store,
+    pub(super) audit: OnceLock<Arc<Audit>>,
     /// Those that wait to record their last event.
     pub(super) endings: TaskTracker,
     /// One that is not here is stored in full.
@@ -33,11 +35,13 @@ pub struct Journals {
 }
 
 impl Journals {
-    pub fn start_audited(store: Store, _audit: Arc<crate::audit::Audit>) -> Arc<Self> {
-        Self::start(store)
+    pub fn start_audited(store: Store, audit: Arc<Audit>) -> Arc<Self> {
+        let this = Self::start(store);
+        this.audit.set(audit).ok();
+        this
     }
 
-    pub fn start(store: Store) -> Arc<Self> {
+    pub(super) fn start(store: Store) -> Arc<Self> {
         let (this, flushes) = Self::without_writer(store);
         tokio::spawn(this.clone().write_for_ever(flushes));
         this
@@ -45,8 +49,11 @@ impl Journals {
 
     pub(super) fn without_writer(store: Store) -> (Arc<Self>, mpsc::Receiver<Flush>) {
         let (flushes, queue) = mpsc::channel(64);
-        let (open, due, wake) = Default::default();
-        (Arc::new(Self { store, endings: TaskTracker::new(), open, due, wake, flushes }), queue)
+        let (audit, open, due, wake) = Default::default();
+        (
+            Arc::new(Self { store, audit, endings: TaskTracker::new(), open, due, wake, flushes }),
+            queue,
+        )
     }
 
     /// The journal that was taken up for this sandbox, or else a new one.
@@ -135,6 +142,10 @@ impl Journals {
                 rows += 1 + batch.events.len() + batch.lines.len();
                 journals.push(journal);
                 batches.push(batch);
+            }
+            // The audit log goes first: what a restart finds missing here, it tells both again.
+            if let Some(audit) = self.audit.get() {
+                audit.flush().await;
             }
             let saved = self.store.save_journals(&batches).await;
             for (journal, batch) in journals.into_iter().zip(&batches) {

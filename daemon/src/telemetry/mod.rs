@@ -1,39 +1,56 @@
 //! Logs and traces.
 
-use std::io::IsTerminal;
+mod export;
+mod lines;
+mod traces;
 
-use tracing_subscriber::EnvFilter;
+pub use export::{shut_down, start_traces};
+pub use traces::join_trace;
 
-use crate::config::Config;
+use std::sync::OnceLock;
 
-/// Called once in the API process, inside its runtime.
-pub fn start_traces(
-    _: &Config,
-    _roots: &[rustls::pki_types::CertificateDer<'static>],
-) -> anyhow::Result<()> {
-    Ok(())
-}
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
+use tracing_subscriber::{EnvFilter, Registry, reload};
 
-pub fn reload(_: &Config) -> anyhow::Result<()> {
-    Ok(())
-}
+use crate::config::{Config, LogLevel};
 
-pub async fn shut_down() {}
+/// The target of a request's span, which is on at any level so that every line has the request's id.
+pub const REQUEST: &str = "blastwall::request";
+
+/// Not set in a private daemon, whose log is its client's terminal.
+static FILTER: OnceLock<reload::Handle<EnvFilter, Registry>> = OnceLock::new();
 
 /// Called before the daemon forks, so it starts no thread.
-pub fn start_logs(_: &Config, private: bool) {
-    let default = if private { "warn,progress=info" } else { "warn,progress=info,blastwall=info" };
-    // Both complain about what is harmless here: newer kernels' attributes, and a slow disk.
-    let default = format!("{default},netlink_packet_route=error,sqlx=error");
-    let filter = EnvFilter::try_from_env("BLASTWALL_LOG").unwrap_or_else(|_| default.into());
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
-    // A client that has gone takes the pipe to standard error with it.
-    let logs = logs
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .log_internal_errors(false);
-    match private {
-        false => logs.init(),
-        true => logs.without_time().with_level(false).init(),
+pub fn start_logs(config: &Config, private: bool) {
+    let (filter, handle) = reload::Layer::new(filter((!private).then_some(config.log.level)));
+    if !private {
+        FILTER.set(handle).ok();
+        lines::set_format(config.log.format);
     }
+    let traces = traces::layer(&config.traces);
+    Registry::default().with(filter).with(lines::Lines { private }).with(traces).init();
+}
+
+pub fn reload(config: &Config) -> anyhow::Result<()> {
+    if let Some(handle) = FILTER.get() {
+        handle.reload(filter(Some(config.log.level)))?;
+        lines::set_format(config.log.format);
+    }
+    Ok(())
+}
+
+fn filter(level: Option<LogLevel>) -> EnvFilter {
+    let ours = match level {
+        None => "warn,progress=info",
+        Some(LogLevel::Error) => "error",
+        Some(LogLevel::Warn) => "warn",
+        Some(LogLevel::Info) => "warn,progress=info,blastwall=info",
+        Some(LogLevel::Debug) => "warn,progress=debug,blastwall=debug",
+        Some(LogLevel::Trace) => "warn,progress=trace,blastwall=trace",
+    };
+    // Both complain about what is harmless here: newer kernels' attributes, and a slow disk.
+    let default = format!("{ours},netlink_packet_route=error,sqlx=error");
+    let given = std::env::var("BLASTWALL_LOG").ok().filter(|it| EnvFilter::try_new(it).is_ok());
+    EnvFilter::new(format!("{},{REQUEST}=info", given.unwrap_or(default)))
 }

@@ -1,8 +1,0 @@
-//! `blastwall audit`.
-
-#[derive(clap::Args)]
-pub struct Args {}
-
-pub async fn main(_: Args) -> anyhow::Result<u8> {
-    anyhow::bail!("not built yet")
-}
