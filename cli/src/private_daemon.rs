@@ -40,8 +40,9 @@ pub struct PrivateOptions {
 }
 
 impl PrivateOptions {
-    /// These flags cannot change a daemon that was already there. Only a sandbox shows its VMM.
-    pub async fn check_foreign(&self, client: &Client) -> Result<()> {
+    /// These flags cannot change a daemon that was already there. `known` is the isolation of a
+    /// sandbox of that daemon, if the caller has one: nothing else shows its VMM.
+    pub async fn check_foreign(&self, client: &Client, known: Option<Isolation>) -> Result<()> {
         let url = client.url();
         if !self.allow_private.is_empty() {
             note(
@@ -49,18 +50,25 @@ impl PrivateOptions {
                 format!("--allow-private has no effect on the running daemon at {url}"),
             );
         }
-        if self.vmm != Some(Vmm::Firecracker) {
-            return Ok(());
+        let actual = match known {
+            None if self.vmm == Some(Vmm::Firecracker) => {
+                let brief =
+                    CreateSandbox { ttl_seconds: Some(Some(1)), ..CreateSandbox::default() };
+                Some(client.create(&brief).await.context("cannot check the VMM")?.isolation)
+            }
+            known => known,
+        };
+        match self.vmm {
+            Some(Vmm::Firecracker) if actual != Some(Isolation::Kvm) => Err(hinted(
+                format!("--vmm firecracker was asked for, but the daemon at {url} does not use it"),
+                "restart that daemon with `--vmm firecracker`, or use another one",
+            )),
+            Some(Vmm::Qemu) if actual == Some(Isolation::Kvm) => {
+                note("warning", format!("--vmm qemu has no effect: the daemon at {url} uses KVM"));
+                Ok(())
+            }
+            _ => Ok(()),
         }
-        let empty = CreateSandbox { ttl_seconds: Some(Some(1)), ..CreateSandbox::default() };
-        let sandbox = client.create(&empty).await.context("cannot check the daemon's VMM")?;
-        if sandbox.isolation == Isolation::Kvm {
-            return Ok(());
-        }
-        Err(hinted(
-            format!("--vmm firecracker was asked for, but the daemon at {url} does not use it"),
-            "restart that daemon with `--vmm firecracker`, or use another one",
-        ))
     }
 
     /// What another command needs to start the same daemon, each with a space before it.

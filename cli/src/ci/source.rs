@@ -18,7 +18,7 @@ pub struct SourceOptions {
     /// A directory, or a repository's https:// URL for the daemon to fetch
     #[arg(value_name = "DIR|URL", default_value = ".", help_heading = None)]
     place: PathBuf,
-    /// The run's description [default: blastwall.toml in DIR]
+    /// The run's description, looked for in DIR first [default: blastwall.toml]
     #[arg(short, long)]
     pub file: Option<PathBuf>,
     /// Test this commit, and not the files on disk; needs --base or --trusted
@@ -129,8 +129,8 @@ impl Local {
                 (commit.read(path.strip_prefix(dir).unwrap_or(path)).await, origin)
             }
             None => {
-                let path =
-                    if file.is_some_and(Path::exists) { path.into() } else { dir.join(path) };
+                let elsewhere = file.filter(|file| !dir.join(file).exists());
+                let path = elsewhere.map_or_else(|| dir.join(path), Path::to_owned);
                 (read_file(&path), path.display().to_string())
             }
         };

@@ -28,7 +28,7 @@ Examples:
   blastwall ci --trusted                      your own files, keeping the cache warm
   blastwall ci --ref pr-17 --base main        a stranger's commit, as main describes it
   blastwall ci --keep-failed --artifacts out
-  blastwall ci --ref refs/pull/17/head --base main https://git.example.com/team/app.git
+  blastwall ci --ref refs/pull/17/head --base refs/heads/main https://git.example.com/team/app.git
 
 Exits with the failing step's own code, or 124 on timeout, 125 when Blastwall failed or refused
 the request, 126 when a command is denied, 130 when cancelled, and 128+N on signal N.";
@@ -145,7 +145,7 @@ async fn stage(
         let joined = matches!(target, Target::Local(_)) && daemon.is_none();
         let staging = async {
             if daemon.is_none() {
-                options.check_foreign(&client).await?;
+                options.check_foreign(&client, None).await?;
             }
             submission.stage(&client).await
         };

@@ -45,6 +45,7 @@ const SUBMODULE: u32 = 0o160000;
 impl Commit {
     /// `name` does not start with a dash.
     pub(super) async fn find(repository: Repository, name: &str) -> Result<Self> {
+        refuse_ambiguity(&repository, name).await?;
         let question = ["rev-parse", "--quiet", "--verify", &format!("{name}^{{commit}}")];
         let id = Git::asking(&repository.top).args(question).run_or_none().await?;
         let id = id.and_then(|id| String::from_utf8(git::line(id)).ok());
@@ -100,6 +101,24 @@ impl Commit {
             archive.append_dir_all(".git", git_dir)?;
         }
         Ok(archive.into_inner()?.into_inner().map_err(io::IntoInnerError::into_error)?)
+    }
+}
+
+/// Git prefers a tag to a branch, and fetching a stranger's branch brings their tags along.
+async fn refuse_ambiguity(repository: &Repository, name: &str) -> Result<()> {
+    let stem = name.split(['~', '^']).next().unwrap_or(name);
+    let places =
+        ["tags", "heads", "remotes", "remotes/origin"].map(|at| format!("refs/{at}/{stem}"));
+    let question = Git::asking(&repository.top).args(["for-each-ref", "--format=%(refname)"]);
+    let listed = question.args(&places).run().await?;
+    let exists =
+        |place: &String| listed.split(|&byte| byte == b'\n').any(|it| it == place.as_bytes());
+    match places[1..].iter().find(|place| exists(place)).filter(|_| exists(&places[0])) {
+        Some(branch) => Err(hinted(
+            format!("`{stem}` is both a tag and a branch"),
+            format!("write it in full, as in {branch}"),
+        )),
+        None => Ok(()),
     }
 }
 

@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use super::change::{Change, Kind, Version};
 use super::sent::Sent;
-use super::{apply, merge, patch, sensitive, write};
+use super::{Project, Reach, apply, merge, patch, sensitive, write};
 
 const REPOSITORY: &str = "git init -q -b trunk r; cd r; git config user.name 'A \"B\"'
     git config user.email a@example.com; mkdir sub; seq 9 > a; echo b > sub/b; echo '*.log' > .gitignore
@@ -30,7 +30,7 @@ fn sh(directory: &Path, script: &str) -> String {
 async fn send(script: &str, directory: &str) -> (TempDir, Sent) {
     let top = tempfile::tempdir().unwrap();
     sh(top.path(), &format!("{REPOSITORY}\n{script}"));
-    let sent = Sent::copy(&top.path().join(directory), super::Reach::All).await.unwrap();
+    let sent = Sent::copy(&top.path().join(directory), Reach::All).await.unwrap();
     (top, sent)
 }
 
@@ -127,7 +127,7 @@ async fn a_strangers_repository_runs_nothing_and_is_not_written_to() {
         printf '%040d\n' 1 > .git/refs/heads/missing"#;
     sh(top.path(), &format!("{REPOSITORY}\n{script}"));
     let before = state(top.path());
-    let sent = Sent::copy(&top.path().join("r"), super::Reach::All).await.unwrap();
+    let sent = Sent::copy(&top.path().join("r"), Reach::All).await.unwrap();
     let changes = [change(&sent, "a", file("new")), change(&sent, "c", file("new"))];
     assert!(patch::render(&sent, &changes).await.unwrap().starts_with(b"diff --git a/a b/a\n"));
     assert!(sensitive::find(&sent, &changes).await.unwrap().is_empty());
@@ -254,4 +254,29 @@ async fn sensitive_changes_are_found_by_what_they_do() {
             "{changes:?}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_commit_is_packed_as_it_is_stored_with_only_what_leads_to_it() {
+    let script = "git tag v1 HEAD~; git switch -qc pr; ln -s ./sub//b link; chmod +x a
+        echo 'a export-ignore' > .gitattributes; git add .; git commit -qm three
+        git switch -q trunk; git commit -qm private --allow-empty; git tag v2; echo dirty > a";
+    let (top, _) = send(script, "r").await;
+    let unpacked = async |directory: &str, reach, look: &str| {
+        let project = Project::open(&top.path().join(directory)).await.unwrap();
+        let mut archive = project.commit("pr").await.unwrap().pack(reach).await.unwrap();
+        std::io::Seek::rewind(&mut archive).unwrap();
+        let target = tempfile::tempdir().unwrap();
+        tar::Archive::new(archive).unpack(&target).unwrap();
+        sh(target.path(), look)
+    };
+    let look = "git fsck; git status --porcelain; git log --all --topo-order --format=%s; git tag; tail -n1 a";
+    assert_eq!(unpacked("r", Reach::Tip, look).await, "three\n10\n");
+    assert_eq!(unpacked("r", Reach::All, look).await, "three\ntwo\none\nv1\n10\n");
+    assert_eq!(unpacked("r/sub", Reach::All, "ls -A").await, "b\n");
+
+    let project = Project::open(&top.path().join("r")).await.unwrap();
+    let commit = project.commit("pr").await.unwrap();
+    assert_eq!(commit.read(Path::new("./link")).await.unwrap().unwrap(), b"b\n");
+    assert_eq!(commit.read(Path::new("sub")).await.unwrap(), None);
 }
