@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use blastwall_protocol::guest::{
-    Channel, Control, Entry, FileOp, Frame, GuestPath, Reply, Request,
+    Channel, Control, Entry, EntryKind, FileOp, Frame, GuestPath, Reply, Request,
 };
 use blastwall_protocol::rest::{self, Page, WatchEvent};
 use bytes::Bytes;
@@ -33,6 +33,7 @@ struct Exchange {
 
 pub struct Download {
     exchange: Exchange,
+    pub is_directory: bool,
     _hold: Hold,
 }
 
@@ -125,14 +126,14 @@ impl Service {
         Ok(futures::stream::iter([WatchEvent::Start]).chain(changes))
     }
 
-    /// For `Read` and `Pack`.
+    /// For `Read`, `Pack` and `Collect`.
     pub async fn download(&self, target: FileTarget<'_>, op: FileOp) -> Result<Download> {
         let (mut exchange, _hold) = self.open_file(target, op).await?;
-        exchange.entry().await?;
-        Ok(Download { exchange, _hold })
+        let is_directory = exchange.entry().await?.kind == EntryKind::Directory;
+        Ok(Download { exchange, is_directory, _hold })
     }
 
-    /// For `Write` and `Unpack`.
+    /// For `Write`, `Unpack` and `Place`.
     pub async fn upload<E>(
         &self,
         target: FileTarget<'_>,
@@ -161,6 +162,11 @@ impl Service {
 }
 
 impl Download {
+    /// For a request that is answered with data at once.
+    pub(super) fn on(channel: Channel, journal: Arc<Journal>, _hold: Hold) -> Self {
+        Self { exchange: Exchange { channel, journal }, is_directory: false, _hold }
+    }
+
     /// Ends with an error, not quietly, if the contents are cut short.
     pub fn into_stream(self) -> impl Stream<Item = Result<Bytes>> {
         futures::stream::try_unfold(self, |mut this| async move {

@@ -1,0 +1,6 @@
+//! The Dockerfile reader, through its public interface.
+
+#![allow(clippy::unwrap_used)]
+
+mod context;
+mod reading;
