@@ -1,0 +1,74 @@
+//! Gets a run its sandboxes and snapshots. Waiting for quota or room is not a failure.
+
+use std::time::{Duration, Instant};
+
+use blastwall_protocol::rest::{CreateSandbox, CreateSnapshot, Snapshot};
+
+use super::job::Job;
+use crate::sandbox::{Caller, Error, Result};
+
+/// A stopped run waits for the attempt that is under way, so each is short.
+const ATTEMPT_SECONDS: u64 = 2;
+const PAUSE: Duration = Duration::from_millis(100);
+/// How long a sandbox outlives its work if no daemon comes back to it.
+const SPARE_SECONDS: u64 = 900;
+
+impl Job {
+    /// Gives the sandbox's id. It has no policy, so nothing can leave it.
+    pub async fn sandbox(
+        &self,
+        caller: &Caller,
+        part: &str,
+        work_seconds: u64,
+        mut request: CreateSandbox,
+    ) -> Result<String> {
+        // An earlier daemon may have made one, and not got further.
+        self.destroy(Some(part)).await?;
+        request.labels = self.labels(Some(part));
+        request.ttl_seconds = Some(Some(work_seconds + SPARE_SECONDS));
+        request.wait_seconds = Some(ATTEMPT_SECONDS);
+        let patience = Duration::from_secs(self.service.config.runs.room_wait_seconds);
+        let (began, mut waited) = (Instant::now(), Duration::ZERO);
+        let made = loop {
+            let (service, caller, request) =
+                (self.service.clone(), caller.clone(), request.clone());
+            let attempt = Instant::now();
+            let made = self.make(async move { service.create(&caller, request, None).await }).await;
+            let full = match &made {
+                // What can never fit is refused without the wait.
+                Err(full @ Error::Quota(_)) if attempt.elapsed().as_secs() > 0 => full,
+                Err(full @ (Error::TooMany(_) | Error::HostFull(_))) => full,
+                _ => break made,
+            };
+            if waited >= patience {
+                break made;
+            }
+            if waited.is_zero() {
+                self.log.note(None, format!("waiting for room: {full}"));
+            }
+            self.runs.queue.park(&self.tenant, self.id, !matches!(full, Error::HostFull(_)));
+            tokio::time::sleep(PAUSE).await;
+            waited = began.elapsed();
+        };
+        self.runs.queue.park(&self.tenant, self.id, false);
+        let id = made?.id;
+        self.edit(|record| {
+            record.run.sandbox_ids.push(id.clone());
+            record.deadline = record.deadline.map(|deadline| deadline + waited);
+        });
+        Ok(id)
+    }
+
+    /// One without a name is deleted at the run's end, unless the cache has taken it.
+    pub async fn snapshot(
+        &self,
+        caller: &Caller,
+        sandbox: &str,
+        name: Option<String>,
+    ) -> Result<Snapshot> {
+        let once = name.clone().and_then(|name| self.once(name));
+        let request = CreateSnapshot { name, protected: false, labels: self.labels(None) };
+        let (service, caller, sandbox) = (self.service.clone(), caller.clone(), sandbox.to_owned());
+        self.make(async move { service.snapshot(&caller, &sandbox, request, once).await }).await
+    }
+}
