@@ -7,9 +7,9 @@ cd tree
 git remote add -- origin "$URL"
 export GIT_TERMINAL_PROMPT=0
 if [ -n "$TOKEN" ]; then
-    login=$(printf '%s:%s' "$LOGIN" "$TOKEN" | base64 -w0)
+    pair=$(printf '%s:%s' "$LOGIN" "$TOKEN" | base64 -w0)
     export GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=http.extraHeader
-    export GIT_CONFIG_VALUE_0="Authorization: Basic $login"
+    export GIT_CONFIG_VALUE_0="Authorization: Basic $pair"
 fi
 
 fetch() {
