@@ -22,7 +22,7 @@ pub async fn make(
     mut plan: RunDescription,
     trusted: bool,
 ) -> Result<RunDescription> {
-    let config = &service.config;
+    let config = service.current();
     check_form(&mut plan, config.runs.max_timeout_seconds)?;
     let shape = config.shape(plan.vcpus, plan.memory_mib).map_err(Error::Invalid)?;
     let disk_mib = config.shapes.check_disk(plan.disk_mib.unwrap_or(config.defaults.disk_mib));

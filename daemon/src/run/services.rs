@@ -55,14 +55,15 @@ impl<'a> Services<'a> {
                 continue;
             }
             lane.note(format!("starting the service {name}"));
-            let command =
-                |script| lane.command(turn.step, script, &service.env, &service.user, &service.cwd);
+            let command = |script: &str| {
+                lane.command(turn.step, script, &service.env, &service.user, &service.cwd)
+            };
             let once = lane.job.once(format!("service {} {name}", turn.slot));
             let exec = command(&service.run);
             let reader = lane.job.service.exec(lane.caller, &lane.sandbox, exec, once).await?;
             let process: String = reader.process_id().into();
             self.follow(name.clone(), reader);
-            let check = service.ready.run.as_ref().map(command);
+            let check = service.ready.run.as_deref().map(command);
             let ready = tokio::select! {
                 death = self.death() => Err(death),
                 ready = ready(lane, service, check) => ready,
