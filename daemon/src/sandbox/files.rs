@@ -10,7 +10,6 @@ use blastwall_protocol::rest::{self, Page, WatchEvent};
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
 
-use super::policy::paths;
 use super::{Caller, Error, Hold, Result, Scope, Service, check, view, violation};
 use crate::journal::Journal;
 use crate::limits;
@@ -47,9 +46,7 @@ impl Service {
         let sandbox = self.live(caller, sandbox).await?;
         let (agent, hold) = sandbox.reach().await?;
         let template = sandbox.template()?;
-        let rules =
-            paths::for_guest(&sandbox.record.borrow().settings.policy.filesystem, &template);
-        let rules = rules.into_iter().collect();
+        let rules = sandbox.path_rules(&template);
         let (user, cwd) = (user.unwrap_or(template.user), template.cwd.map(GuestPath::new));
         let channel = agent.open(&Request::File { user, cwd, path, op, rules }).await;
         let channel = channel.map_err(Error::on_channel)?;
