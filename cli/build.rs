@@ -32,6 +32,9 @@ const OUTER_SETTINGS: [&str; 6] = [
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {
+    if env::var_os("CARGO_FEATURE_DAEMON").is_none() {
+        return Ok(());
+    }
     let workspace = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("..");
     for source in SOURCES {
         println!("cargo:rerun-if-changed={}", workspace.join(source).display());

@@ -20,8 +20,8 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result<u8> {
-    let config = match args.host.load().and_then(|config| config.check().map(|()| config)) {
-        Ok(config) => config,
+    let (config, file) = match args.host.load().and_then(|both| both.0.check().map(|()| both)) {
+        Ok(both) => both,
         Err(error) => return Ok(crate::serve::report(&error)),
     };
     let passed = |checks: &[Check]| checks.iter().all(|check| check.status != Status::Failed);
@@ -30,6 +30,7 @@ pub fn main(args: Args) -> Result<u8> {
         console::say("Booting and restoring a guest");
         checks.push(doctor::trial(&config, AGENT));
     }
+    checks.extend(doctor::advice(&config, file.path.as_deref()));
     let ok = passed(&checks);
     let stuck =
         |check: &Check| check.status == Status::Failed && matches!(check.name, "kvm" | "cgroups");

@@ -1,15 +1,17 @@
 //! The `blastwall` binary.
-//! No thread or runtime exists before a command is dispatched, because `serve` forks.
+//! No thread or runtime exists before a command is dispatched, because those of the host fork.
 
 mod ci;
 mod client;
 mod commands;
 mod connection;
 mod console;
+#[cfg(feature = "daemon")]
 mod doctor;
 mod failure;
 mod held;
 mod image;
+mod manual;
 mod options;
 mod output_file;
 mod plan;
@@ -17,23 +19,31 @@ mod policy_file;
 mod private_daemon;
 mod process;
 mod secret_value;
+#[cfg(feature = "daemon")]
 mod serve;
+#[cfg(feature = "daemon")]
 mod setup;
 mod signals;
 mod text_file;
 mod transfer;
+#[cfg(not(feature = "daemon"))]
+mod without_daemon;
 mod worktree;
 
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use commands::{
     approval, cp, create, events, exec, files, fork, forward, inspect, key, kill, lifecycle, logs,
     ls, policy, preview, ps, receipt, rm, run, secret, shell, snapshot, stdin,
 };
+#[cfg(feature = "daemon")]
+use commands::{backup, restore};
 use process::PLATFORM_FAILED;
+#[cfg(not(feature = "daemon"))]
+use without_daemon::{backup, doctor, restore, serve, setup};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -129,10 +139,16 @@ enum Command {
     Usage(Box<commands::usage::Args>),
     /// Stop taking new work, and wait for the old
     Drain(Box<commands::drain::Args>),
+    /// Have the daemon read its configuration and certificates again
+    Reload(commands::reload::Args),
     /// Copy the state directory while the daemon runs
-    Backup(Box<commands::backup::Args>),
+    Backup(Box<backup::Args>),
     /// Fill an empty state directory from a backup
-    Restore(Box<commands::restore::Args>),
+    Restore(Box<restore::Args>),
+    /// Print the script that completes commands in a shell
+    Completions(manual::Completions),
+    /// Print the manual page
+    Man(manual::Man),
 }
 
 fn main() -> ExitCode {
@@ -200,8 +216,11 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Audit(args) => block_on(commands::audit::main(*args)),
         Command::Usage(args) => block_on(commands::usage::main(*args)),
         Command::Drain(args) => block_on(commands::drain::main(*args)),
-        Command::Backup(args) => block_on(commands::backup::main(*args)),
-        Command::Restore(args) => block_on(commands::restore::main(*args)),
+        Command::Reload(args) => block_on(commands::reload::main(args)),
+        Command::Backup(args) => backup::main(*args),
+        Command::Restore(args) => restore::main(*args),
+        Command::Completions(args) => manual::completions(args, Cli::command()),
+        Command::Man(args) => manual::man(args, Cli::command()),
     }
 }
 
@@ -218,10 +237,10 @@ fn block_on(command: impl Future<Output = Result<u8>>) -> Result<u8> {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
+    use super::*;
 
     #[test]
     fn no_two_flags_clash() {
-        super::Cli::command().debug_assert();
+        Cli::command().debug_assert();
     }
 }

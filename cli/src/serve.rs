@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use blastwall_daemon::config::{Config, OnShutdown, VmmKind};
+use blastwall_daemon::config::{Config, File, OnShutdown, VmmKind};
 use blastwall_daemon::host::layout::InUse;
 use blastwall_daemon::serve::{self, Mode};
 use clap::ValueEnum;
@@ -37,13 +37,19 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
-pub struct HostArgs {
+pub struct StateArgs {
     /// The configuration file [default: /etc/blastwall/config.toml, if it exists]
     #[arg(long, env = "BLASTWALL_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// Where everything is kept [default: /var/lib/blastwall]
     #[arg(long, env = "BLASTWALL_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct HostArgs {
+    #[command(flatten)]
+    state: StateArgs,
     /// Where guest images are cached [default: `images` in the state directory]
     #[arg(long, env = "BLASTWALL_IMAGE_DIR", value_name = "DIR")]
     image_dir: Option<PathBuf>,
@@ -64,10 +70,18 @@ enum Shutdown {
     Drain,
 }
 
-impl HostArgs {
-    pub fn load(self) -> Result<Config> {
-        let mut config = Config::load(self.config.as_deref())?;
+impl StateArgs {
+    pub fn load(self) -> Result<(Config, File)> {
+        let file = File::read(self.config.as_deref())?;
+        let mut config: Config = file.parse()?;
         config.state_dir = self.state_dir.unwrap_or(config.state_dir);
+        Ok((config, file))
+    }
+}
+
+impl HostArgs {
+    pub fn load(self) -> Result<(Config, File)> {
+        let (mut config, file) = self.state.load()?;
         config.image_dir = self.image_dir.or(config.image_dir);
         config.firecracker.binary = self.firecracker.or(config.firecracker.binary);
         config.firecracker.jailer = self.jailer.or(config.firecracker.jailer);
@@ -76,7 +90,7 @@ impl HostArgs {
             Some(Vmm::Qemu) => VmmKind::Qemu,
             None => config.vmm,
         };
-        Ok(config)
+        Ok((config, file))
     }
 }
 
@@ -97,7 +111,7 @@ pub fn report(error: &anyhow::Error) -> u8 {
 }
 
 fn serve(args: Args) -> Result<()> {
-    let mut config = args.host.load()?;
+    let (mut config, file) = args.host.load()?;
     if args.images_only {
         return serve::build_images(&config);
     }
@@ -109,6 +123,6 @@ fn serve(args: Args) -> Result<()> {
     };
     args.allow_private.iter().for_each(|host| config.egress.allow_private(host));
     let Err(error) =
-        serve::run(config, AGENT, if args.private { Mode::Private } else { Mode::Service });
+        serve::run(config, file, AGENT, if args.private { Mode::Private } else { Mode::Service });
     Err(error)
 }

@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
@@ -11,7 +12,7 @@ use rustix::process::{WaitOptions, waitpid};
 
 use crate::config::{Config, VmmKind};
 pub use crate::host::checks::{Check, QEMU_POINTER, Status};
-use crate::host::{checks, images, layout};
+use crate::host::{checks, hardening, images, layout};
 use crate::sandbox::Caller;
 use crate::store::DEFAULT_TENANT;
 use crate::{serve, sys};
@@ -30,7 +31,18 @@ pub fn quick(config: &Config) -> Vec<Check> {
             Some((detail, fix)) => Check::failed("images", detail, fix),
         },
     );
+    // The files may be root's alone.
+    if let Some(tls) = config.tls.as_ref().filter(|_| rustix::process::geteuid().is_root())
+        && let Err(error) = serve::tls::Pems::read(tls).and_then(|pems| pems.servers())
+    {
+        checks.push(Check::failed("certs", format!("{error:#}"), "Correct that file, or `[tls]`"));
+    }
     checks
+}
+
+/// What would make the host safer. None of it keeps the daemon from starting.
+pub fn advice(config: &Config, config_file: Option<&Path>) -> Vec<Check> {
+    hardening::all(config, config_file)
 }
 
 /// Boots a guest, snapshots it, restores it and runs a command, in a state directory of its own.
@@ -70,6 +82,7 @@ fn in_child(config: &Config, agent: &[u8]) -> anyhow::Result<String> {
         listen: (Ipv4Addr::LOCALHOST, 0).into(),
         metrics_listen: None,
         preview_listen: None,
+        tls: None,
         pool: Default::default(),
         ..config.clone()
     };

@@ -25,6 +25,12 @@ pub fn fork() -> io::Result<Option<Pid>> {
     }
 }
 
+/// Also for the processes that this one starts, until they install a handler.
+pub fn ignore_hangup() {
+    // SAFETY: ignoring a signal runs no code of ours.
+    unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
+}
+
 pub enum Namespace {
     Network,
     Mount,

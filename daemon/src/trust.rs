@@ -63,15 +63,19 @@ fn parse(bytes: &[u8]) -> anyhow::Result<Vec<Vec<u8>>> {
     if is_root(bytes) {
         return Ok(vec![bytes.to_vec()]);
     }
-    let text = String::from_utf8_lossy(bytes);
-    let text: String =
-        text.trim_start_matches('\u{feff}').lines().flat_map(|line| [line.trim(), "\n"]).collect();
+    let text = tidy_pem(bytes);
     let found =
         CertificateDer::pem_slice_iter(text.as_bytes()).map(|der| der.map(|der| der.to_vec()));
     let found: Vec<_> = found.collect::<Result<_, _>>().context("its PEM is damaged")?;
     ensure!(!found.is_empty(), "it holds no certificate, as PEM text in UTF-8 or as DER");
     ensure!(found.iter().all(|der| is_root(der)), "one of its certificates is damaged");
     Ok(found)
+}
+
+/// Without a byte order mark, carriage returns or stray spaces.
+pub fn tidy_pem(bytes: &[u8]) -> String {
+    let text = String::from_utf8_lossy(bytes);
+    text.lines().flat_map(|line| [line.trim_start_matches('\u{feff}').trim(), "\n"]).collect()
 }
 
 pub fn guest_bundle(roots: &[CertificateDer<'_>], authority: &Authority) -> String {

@@ -36,6 +36,29 @@ def test_doctor_names_a_missing_tool_and_an_unfit_disk(own_daemon, scratch, unco
     assert "nftables" in failed["tools"]["fix"]
 
 
+def test_doctor_advises_on_hardening_without_failing(own_daemon, scratch, unconfigured_cli):
+    def advice(swaps):
+        (scratch / "swaps").write_text(f"Filename Type Size Used Priority\n{swaps}")
+        mounts = f"mount --bind {scratch}/swaps /proc/swaps"
+        arguments = ["doctor", "--quick", "--json", "--config", own_daemon.config]
+        checks = unconfigured_cli(*arguments, mounts=mounts).json()["checks"]
+        assert {"smt", "ksm", "cpu"} <= {check["name"] for check in checks}
+        return {check["name"]: check["fix"] for check in checks if check["status"] == "warning"}
+
+    assert not {"swap", "state", "config", "tls"} & advice("").keys()
+    (scratch / "admin.key").touch(0o644)
+    own_daemon.configure(
+        listen="192.0.2.1:7420",
+        state_dir=str(scratch),
+        approvals={"webhook_url": "https://hooks.example.com", "webhook_secret": "s" * 32},
+    )
+    fixes = advice("/swapfile file 1024 0 -2\n")
+    assert "swapoff" in fixes["swap"]
+    assert f"chmod go= {scratch}/admin.key" in fixes["state"]
+    assert f"chmod o= {own_daemon.config}" in fixes["config"]
+    assert "tls.certificate_file" in fixes["tls"]
+
+
 def test_doctor_boots_and_restores_a_guest_beside_a_running_daemon(daemon, box, unconfigured_cli):
     arguments = ["doctor", "--json", "--config", daemon.config]
     quick = unconfigured_cli(*arguments, "--quick").json()["checks"]

@@ -6,6 +6,7 @@ mod policies;
 mod processes;
 mod sandboxes;
 mod socket;
+mod trust;
 mod uploads;
 
 pub use lines::{Lines, unless_silent};
@@ -20,7 +21,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use blastwall_protocol::rest::{Page, Problem};
+use blastwall_protocol::rest::{Page, Problem, TENANT_HEADER};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
@@ -54,6 +55,9 @@ impl ApiError {
     pub fn hint(&self) -> Option<&str> {
         match self {
             Self::Refused(problem) => problem.hint.as_deref(),
+            Self::Unreachable { cause, .. } if cause.contains("certificate") => {
+                Some("the URL's host must be in it, and BLASTWALL_CA_FILE can name a private CA")
+            }
             Self::Unreachable { .. } => {
                 Some("check BLASTWALL_URL, or start this host's daemon with `blastwall setup`")
             }
@@ -108,15 +112,27 @@ impl Client {
         let mut bearer = HeaderValue::try_from(format!("Bearer {}", key.trim()))
             .context("the API key holds a character that no key has")?;
         bearer.set_sensitive(true);
+        let mut headers = HeaderMap::from_iter([(AUTHORIZATION, bearer)]);
+        let tenant = std::env::var_os("BLASTWALL_TENANT").unwrap_or_default();
+        if let tenant @ [_, ..] = tenant.as_encoded_bytes().trim_ascii() {
+            let tenant = HeaderValue::from_bytes(tenant)
+                .context("BLASTWALL_TENANT holds a character that no tenant's name has")?;
+            headers.insert(TENANT_HEADER, tenant);
+        }
         let mut builder = reqwest::Client::builder()
             .user_agent(concat!("blastwall/", env!("CARGO_PKG_VERSION")))
-            .default_headers(HeaderMap::from_iter([(AUTHORIZATION, bearer)]))
+            .default_headers(headers)
             .redirect(reqwest::redirect::Policy::none())
             .tcp_nodelay(true)
             .tcp_keepalive(Duration::from_secs(15))
             .connect_timeout(Duration::from_secs(10))
             // Loading the roots takes longer than a warm sandbox does.
             .tls_built_in_root_certs(parsed.scheme() == "https");
+        if parsed.scheme() == "https" {
+            builder = trust::authorities()?
+                .into_iter()
+                .fold(builder, |builder, authority| builder.add_root_certificate(authority));
+        }
         if is_this_host(&parsed) {
             builder = builder.no_proxy();
         }
@@ -131,11 +147,16 @@ impl Client {
         &self.url
     }
 
-    /// Whether `healthz` or `readyz` says yes.
+    /// Whether `healthz` or `readyz` says yes. A daemon that drains is not worth waiting for, and
+    /// says why when it refuses work.
     pub async fn probe(&self, route: &str) -> bool {
         let request = self.http.get(format!("{}/{route}", self.url));
         let answer = request.timeout(Duration::from_secs(5)).send().await;
-        answer.is_ok_and(|answer| answer.status().is_success())
+        match answer {
+            Ok(answer) if answer.status().is_success() => true,
+            Ok(answer) => decode::<Problem>(answer).await.is_ok_and(|why| why.code == "draining"),
+            Err(_) => false,
+        }
     }
 
     /// `route` follows `/v1/`, and is already percent-encoded.
@@ -246,7 +267,8 @@ impl Client {
         match error {
             ApiError::Unreachable { .. } => self.reached.load(Ordering::Relaxed),
             ApiError::Cut(_) | ApiError::Foreign(502..=504) => true,
-            ApiError::Refused(_) | ApiError::Foreign(_) => false,
+            ApiError::Refused(_) => error.is("rate_limited"),
+            ApiError::Foreign(_) => false,
         }
     }
 }

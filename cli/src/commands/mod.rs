@@ -26,6 +26,7 @@ pub mod preview;
 pub mod ps;
 pub mod receipt;
 mod records;
+pub mod reload;
 mod rescue;
 pub mod restore;
 pub mod rm;

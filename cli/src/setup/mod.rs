@@ -4,6 +4,7 @@
 mod packages;
 mod service;
 mod settings;
+mod unit;
 
 use std::io::Write;
 use std::net::SocketAddr;

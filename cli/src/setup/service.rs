@@ -11,14 +11,12 @@ use anyhow::{Context, Result, ensure};
 use tokio::time::{Instant, sleep};
 
 use super::settings::Settings;
-use super::{install, run_tool};
+use super::{run_tool, unit};
 use crate::connection::{StateDir, UserConfig};
 use crate::console::say;
 use crate::failure::hinted;
 use crate::private_daemon::START_LIMIT;
 
-const BINARY: &str = "/usr/local/bin/blastwall";
-const UNIT_FILE: &str = "/etc/systemd/system/blastwall.service";
 const UNIT: &str = "blastwall.service";
 const POLL: Duration = Duration::from_millis(250);
 
@@ -39,7 +37,10 @@ pub async fn start(config: &Path, settings: &Settings) -> Result<UserConfig> {
     let mut service = match state.running().await {
         Some(client) => {
             let (url, port) = (client.url(), settings.listen.port());
-            if port != 0 && reqwest::Url::parse(url)?.port_or_known_default() != Some(port) {
+            if port != 0
+                && !settings.tls
+                && reqwest::Url::parse(url)?.port_or_known_default() != Some(port)
+            {
                 return Err(hinted(
                     format!("another daemon, at {url}, is using {}", state.path.display()),
                     "stop it, or let the `blastwall run` that started it finish",
@@ -56,10 +57,7 @@ pub async fn start(config: &Path, settings: &Settings) -> Result<UserConfig> {
         if !service.is_alive(client.is_some())? {
             // Its last words may still be on their way through the journal.
             sleep(POLL).await;
-            return Err(hinted(
-                "the daemon stopped before it was ready",
-                "`blastwall doctor` checks this host and gives the fix for each problem",
-            ));
+            return Err(stopped_early());
         }
         if let Some(client) = client
             && client.probe("readyz").await
@@ -77,15 +75,18 @@ pub async fn start(config: &Path, settings: &Settings) -> Result<UserConfig> {
 
 impl Service {
     fn systemd(config: &Path) -> Result<Self> {
-        install(Path::new(BINARY), &fs::read(std::env::current_exe()?)?, 0o755)?;
-        install(Path::new(UNIT_FILE), unit(config)?.as_bytes(), 0o644)?;
+        unit::install(config)?;
         run_tool(Command::new("systemctl").arg("daemon-reload"))?;
         let journal = tokio::process::Command::new("journalctl")
             .args(["--follow", "--since=now", "--output=cat", "--unit", UNIT])
             .stdout(io::stderr())
             .kill_on_drop(true)
             .spawn();
-        run_tool(Command::new("systemctl").args(["enable", "--now", UNIT]))?;
+        if run_tool(Command::new("systemctl").args(["enable", "--now", UNIT])).is_err() {
+            // Its last words may still be on their way through the journal.
+            std::thread::sleep(POLL);
+            return Err(stopped_early());
+        }
         say(format!("Enabled and started {UNIT}"));
         Ok(Self::Systemd { journal: journal.ok() })
     }
@@ -126,36 +127,19 @@ impl Service {
                 by_systemd
             }
             Self::Detached { child, .. } => format!("To stop it: sudo kill {}", child.id()),
-            Self::Found if Path::new(UNIT_FILE).exists() => by_systemd,
+            Self::Found if unit::exists() => by_systemd,
             Self::Found => "To stop it, send SIGTERM to its `blastwall serve` process.".to_owned(),
         }
     }
 }
 
-fn unit_is_active() -> Result<bool> {
-    Ok(Command::new("systemctl").args(["is-active", "--quiet", UNIT]).status()?.success())
+fn stopped_early() -> anyhow::Error {
+    hinted(
+        "the daemon stopped before it was ready",
+        "`blastwall doctor` checks this host and gives the fix for each problem",
+    )
 }
 
-fn unit(config: &Path) -> Result<String> {
-    let config = config.to_str().filter(|path| !path.contains(char::is_control));
-    let config = config.context("systemd cannot take the configuration file's path")?;
-    let quoted =
-        config.replace('\\', r"\\").replace('"', "\\\"").replace('%', "%%").replace('$', "$$");
-    Ok(format!(
-        "[Unit]
-Description=Blastwall sandbox daemon
-Wants=network-online.target
-After=network-online.target
-
-[Service]
-ExecStart={BINARY} serve --config \"{quoted}\"
-# Sandboxes run on through a restart, for the next daemon to adopt.
-KillMode=process
-Restart=on-failure
-RestartSec=3
-
-[Install]
-WantedBy=multi-user.target
-"
-    ))
+fn unit_is_active() -> Result<bool> {
+    Ok(Command::new("systemctl").args(["is-active", "--quiet", UNIT]).status()?.success())
 }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use blastwall_daemon::config::Config;
 use blastwall_daemon::doctor::{self, QEMU_POINTER, Status};
 use clap::ValueEnum;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::Args;
@@ -20,6 +21,8 @@ pub struct Settings {
     pub listen: SocketAddr,
     pub state_dir: PathBuf,
     pub vmm: Vmm,
+    /// This host's clients then use another port than `listen`'s.
+    pub tls: bool,
 }
 
 /// The keys that `setup` knows. The daemon checks the others.
@@ -29,6 +32,8 @@ struct Keys {
     listen: SocketAddr,
     state_dir: PathBuf,
     vmm: String,
+    #[serde(skip_serializing)]
+    tls: Option<IgnoredAny>,
 }
 
 impl Default for Keys {
@@ -37,6 +42,7 @@ impl Default for Keys {
             listen: (Ipv4Addr::LOCALHOST, 7420).into(),
             state_dir: DEFAULT_STATE_DIR.into(),
             vmm: Vmm::Firecracker.name().to_owned(),
+            tls: None,
         }
     }
 }
@@ -51,6 +57,7 @@ impl Settings {
             listen: args.listen.unwrap_or(stored.listen),
             state_dir: args.state_dir.as_ref().unwrap_or(&stored.state_dir).clone(),
             vmm: args.vmm.map_or(stored.vmm.as_str(), |vmm| vmm.name()).to_owned(),
+            tls: stored.tls,
         };
         let changes = [
             ("listen", wanted.listen != stored.listen),
@@ -72,7 +79,12 @@ impl Settings {
         } else {
             console::say(format!("Kept {}", path.display()));
         }
-        Ok(Self { listen: wanted.listen, state_dir: wanted.state_dir, vmm })
+        Ok(Self {
+            listen: wanted.listen,
+            state_dir: wanted.state_dir,
+            vmm,
+            tls: wanted.tls.is_some(),
+        })
     }
 }
 

@@ -3,18 +3,18 @@
 //! Only a real preflight is answered here. Any other `OPTIONS` request goes on, since it may be
 //! meant for a guest's port.
 
-use std::sync::Arc;
-
 use axum::extract::{Request, State};
 use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
-pub async fn allow(
-    State(origins): State<Arc<Vec<String>>>,
-    request: Request,
-    next: Next,
-) -> Response {
+use super::Shared;
+
+pub async fn allow(State(api): State<Shared>, request: Request, next: Next) -> Response {
+    let origins = api.origins.read().clone();
+    if origins.is_empty() {
+        return next.run(request).await;
+    }
     let asked = request.headers();
     let is_allowed =
         |origin: &&HeaderValue| origins.iter().any(|allowed| allowed == "*" || *origin == allowed);

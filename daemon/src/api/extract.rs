@@ -16,8 +16,6 @@ use crate::limits;
 use crate::sandbox::{Error, Idempotency, excerpt};
 use crate::store::Paging;
 
-const BODY_PATIENCE: Duration = Duration::from_secs(60);
-
 /// A JSON body, where no body at all means `{}`, and the request's `Idempotency-Key`.
 pub struct Input<T>(pub T, pub Option<Idempotency>);
 
@@ -43,8 +41,14 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Input<T> {
             return Err(too_large());
         }
         let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+        let seconds = limits::JSON_BODY_SECONDS;
+        let deadline = tokio::time::Instant::now() + Duration::from_secs(seconds);
+        let too_slow = |_| {
+            let detail = format!("a JSON body must arrive within {seconds} seconds");
+            Problem::new(StatusCode::REQUEST_TIMEOUT, "body_too_slow", detail)
+        };
         while let Some(chunk) =
-            tokio::time::timeout(BODY_PATIENCE, chunks.next()).await.map_err(|_| Error::BodyCut)?
+            tokio::time::timeout_at(deadline, chunks.next()).await.map_err(too_slow)?
         {
             bytes.extend(chunk.map_err(|_| Error::BodyCut)?);
             if bytes.len() > most {
@@ -77,6 +81,10 @@ fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
         )
     };
     serde_json::from_slice::<serde::de::IgnoredAny>(bytes).map_err(malformed)?;
+    let most = limits::JSON_DEPTH;
+    if depth(bytes) > most {
+        return Err(Problem::invalid(format!("a JSON body may nest at most {most} deep")));
+    }
     // Serde would also fill a struct from a list, by position.
     if !bytes.trim_ascii_start().starts_with(b"{") {
         return Err(Problem::invalid("the body must be a JSON object"));
@@ -91,6 +99,22 @@ fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
             Problem::invalid(if field == "." { cause } else { format!("`{field}`: {cause}") })
         },
     )
+}
+
+/// Of well-formed JSON.
+fn depth(json: &[u8]) -> usize {
+    let (mut bytes, mut in_string, mut depth, mut deepest) = (json.iter(), false, 0, 0);
+    while let Some(byte) = bytes.next() {
+        match (byte, in_string) {
+            (b'"', _) => in_string = !in_string,
+            (b'\\', true) => _ = bytes.next(),
+            (b'{' | b'[', false) => depth += 1,
+            (b'}' | b']', false) => depth -= 1,
+            _ => {}
+        }
+        deepest = deepest.max(depth);
+    }
+    deepest
 }
 
 fn idempotency(head: &Parts, body: &[u8]) -> Result<Option<Idempotency>> {
@@ -244,6 +268,11 @@ mod tests {
         for body in ["", " \r\n", "\u{feff}{}\r\n"] {
             assert!(parse_json::<CreateSandbox>(body.as_bytes()).is_ok(), "{body:?}");
         }
+    }
+
+    #[test]
+    fn brackets_in_strings_do_not_count_as_depth() {
+        assert_eq!(depth(br#"{"a": [[], {"]]\"[[": "\\"}], "b": [1]}"#), 3);
     }
 
     #[test]

@@ -35,6 +35,9 @@ async fn health() -> &'static str {
 /// Whether sandboxes can be created
 #[utoipa::path(get, path = "/readyz", tag = "daemon", responses((status = 200, description = "They can", body = String)))]
 async fn readiness(State(api): State<Shared>) -> Result<&'static str> {
+    if api.service.draining.load(Ordering::Relaxed) {
+        return Err(Error::Draining.into());
+    }
     let not_ready = || {
         Problem::new(
             StatusCode::SERVICE_UNAVAILABLE,

@@ -3,10 +3,12 @@
 mod approvals;
 mod audit;
 mod auth;
+mod connections;
 mod cors;
 mod events;
 mod extract;
 mod files;
+mod head;
 mod health;
 mod keys;
 mod lifecycle;
@@ -23,6 +25,7 @@ mod runs;
 mod sandboxes;
 mod secrets;
 mod server;
+mod sheddable;
 mod snapshots;
 mod sockets;
 mod spec;
@@ -31,7 +34,7 @@ mod tenants;
 mod tickets;
 mod uploads;
 
-pub use previews::router as preview_router;
+pub use operation::ReloadRequest;
 pub use server::serve;
 pub use tickets::Tickets;
 
@@ -40,6 +43,8 @@ use std::sync::atomic::AtomicBool;
 
 use axum::Router;
 use axum::middleware::{from_fn, from_fn_with_state};
+use parking_lot::RwLock;
+use tokio::sync::mpsc;
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 
@@ -56,6 +61,9 @@ pub struct Api {
     pub preview_url: String,
     /// Whether sandboxes can be created without waiting for a first snapshot.
     pub ready: AtomicBool,
+    /// `cors_origins`, as last loaded.
+    pub origins: RwLock<Vec<String>>,
+    pub reloads: mpsc::Sender<ReloadRequest>,
 }
 
 type Shared = Arc<Api>;
@@ -91,20 +99,23 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
     spec::complete(guarded, health::open().into_openapi())
 }
 
-pub fn router(api: Shared) -> anyhow::Result<Router> {
+pub fn router(api: Shared) -> Router {
     let guarded = Router::from(guarded()).merge(ports::routes());
-    let mut router = guarded
+    guarded
+        .route_layer(from_fn(connections::occupy))
         .route_layer(from_fn_with_state(api.clone(), audit::record))
         .route_layer(from_fn_with_state(api.clone(), auth::require_key))
         .merge(health::open())
         .fallback(problem::no_route)
         .method_not_allowed_fallback(problem::wrong_method)
-        .layer(from_fn_with_state(api.clone(), observe::request));
-    let origins = api.service.config.allowed_origins()?;
-    if !origins.is_empty() {
-        router = router.layer(from_fn_with_state(Arc::new(origins), cors::allow));
-    }
-    Ok(router.with_state(api))
+        .layer(from_fn(head::check))
+        .layer(from_fn_with_state(api.clone(), observe::request))
+        .layer(from_fn_with_state(api.clone(), cors::allow))
+        .with_state(api)
+}
+
+pub fn preview_router(api: Shared) -> Router {
+    previews::router(api).layer(from_fn(connections::occupy)).layer(from_fn(head::check))
 }
 
 /// For `metrics_listen`, which takes no key.

@@ -1,24 +1,29 @@
 //! The daemon's configuration: flags over variables over the file over the defaults.
 
 mod audit;
+mod file;
+mod reload;
 mod runs;
 mod templates;
+mod tls;
 
 pub use audit::*;
+pub use file::{DEFAULT_FILE, File};
+pub(crate) use reload::{changed_keys, is_reloadable};
 pub use runs::*;
 pub use templates::*;
+pub use tls::Tls;
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use blastwall_protocol::rest::SecretValue;
 use serde::{Deserialize, Serialize};
 
 use crate::egress;
 
-pub const DEFAULT_FILE: &str = "/etc/blastwall/config.toml";
 pub const MIN_DISK_MIB: u32 = 256;
 const MIN_MEMORY_MIB: u32 = 128;
 const MAX_VCPUS: u32 = 32;
@@ -32,6 +37,7 @@ pub struct Config {
     pub preview_listen: Option<SocketAddr>,
     /// Such as `https://*.preview.example.com`. Default: `http://*.localhost:PORT`.
     pub preview_url: Option<String>,
+    pub tls: Option<Tls>,
     pub cors_origins: Vec<String>,
     pub state_dir: PathBuf,
     pub image_dir: Option<PathBuf>,
@@ -159,6 +165,7 @@ impl Default for Config {
             metrics_listen: None,
             preview_listen: None,
             preview_url: None,
+            tls: None,
             cors_origins: Vec::new(),
             state_dir: "/var/lib/blastwall".into(),
             image_dir: None,
@@ -266,19 +273,7 @@ impl Shapes {
 impl Config {
     /// Reads `file`, or the default file if there is one.
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
-        let default = Path::new(DEFAULT_FILE);
-        let Some(file) = file.or(default.exists().then_some(default)) else {
-            return Ok(Self::default());
-        };
-        let read = || Self::parse(&std::fs::read(file)?);
-        read().with_context(|| format!("cannot use the configuration file {}", file.display()))
-    }
-
-    fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
-        let Ok(text) = std::str::from_utf8(bytes) else {
-            bail!("it is not UTF-8 text; save it with that encoding");
-        };
-        Ok(toml::from_str(text.trim_start_matches('\u{feff}'))?)
+        File::read(file)?.parse()
     }
 
     pub fn image_dir(&self) -> PathBuf {
@@ -339,6 +334,7 @@ impl Config {
             ensure!(min <= max, "[{table}]: `min` ({min}) is above `max` ({max})");
         }
         self.allowed_origins()?;
+        self.tls.as_ref().map_or(Ok(()), Tls::check)?;
         self.templates.check()?;
         self.runs.check()?;
         audit::check(self)?;
@@ -369,8 +365,12 @@ fn origin(text: &str) -> Option<String> {
 mod tests {
     use super::*;
 
+    fn parse(bytes: &[u8]) -> anyhow::Result<Config> {
+        File::of(bytes.into())?.parse()
+    }
+
     fn problem(text: &str) -> String {
-        format!("{:#}", Config::parse(text.as_bytes()).and_then(|c| c.check()).unwrap_err())
+        format!("{:#}", parse(text.as_bytes()).and_then(|c| c.check()).unwrap_err())
     }
 
     #[test]
@@ -381,9 +381,9 @@ mod tests {
     #[test]
     fn a_file_saved_on_windows_reads_the_same() {
         let text = "\u{feff}vmm = \"qemu\" \r\n\r\n[pool.base]\r\n  min = 3\r\n";
-        let config = Config::parse(text.as_bytes()).unwrap();
+        let config = parse(text.as_bytes()).unwrap();
         assert_eq!((config.vmm, config.pool["base"].bounds()), (VmmKind::Qemu, (3, 3)));
-        assert!(Config::parse(b"\xff\xfev\0").unwrap_err().to_string().contains("UTF-8"));
+        assert!(parse(b"\xff\xfev\0").unwrap_err().to_string().contains("UTF-8"));
     }
 
     #[test]
@@ -394,6 +394,7 @@ mod tests {
             ("[defaults]\nmemory_mib = 0", "[defaults]: `memory_mib`"),
             ("[shapes]\nvcpus = []", "`vcpus`"),
             ("[capacity]\nsandboxes = 0", "capacity.sandboxes"),
+            ("[tls]\nkey_file = \"k\"", "certificate_file"),
             ("vmm = \"docker\"", "firecracker"),
             ("cors_origins = [\"example.com\"]", "cors_origins"),
             ("preview_url = \"https://example.com\"", "preview_url"),

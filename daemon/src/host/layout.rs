@@ -21,6 +21,9 @@ pub const UID_RANGE: u32 = 65536;
 const FIRST_UID: u32 = 0x7000_0000;
 const UID_RANGES: u32 = 4094;
 const RUN_DIR: &str = "/run/blastwall";
+const LAYOUT_FILE: &str = "layout.json";
+/// A file that exists for as long as a restore is not whole.
+pub const UNFINISHED_RESTORE: &str = "unfinished-restore";
 
 #[derive(Debug, thiserror::Error)]
 #[error("another daemon is using the state directory {}", .0.display())]
@@ -32,6 +35,9 @@ pub struct Installation {
     pub id: String,
     /// The API process's uid and gid. Machines take the ones above it.
     pub uid_base: u32,
+    /// After a restore, the name that the database has for the installation that it came from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    node: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -94,10 +100,37 @@ impl Layout {
         };
         let helper_lock = lock(&root.join("helper.lock"), Duration::from_secs(60))?
             .context("the previous daemon's helper is still running after a minute")?;
-        let (installation, uid_lock) = Installation::open(&root.join("layout.json"))?;
+        ensure!(
+            !root.join(UNFINISHED_RESTORE).exists(),
+            "a restore into {} did not finish; empty that directory, and restore again",
+            root.display()
+        );
+        let (installation, uid_lock) = Installation::open(&root.join(LAYOUT_FILE))?;
         let layout = Self { root, installation };
         layout.make_directories().with_context(context)?;
         Ok((layout, DaemonLock(daemon_lock), HelperLock([helper_lock, uid_lock])))
+    }
+
+    /// A state directory that exists, and that a daemon may be using.
+    pub fn open(dir: &Path) -> anyhow::Result<Self> {
+        let open = || {
+            let root = dir.canonicalize()?;
+            super::require_trusted(&root)?;
+            ensure!(!root.join(UNFINISHED_RESTORE).exists(), "a restore into it did not finish");
+            Ok(Self { installation: Installation::read(&root.join(LAYOUT_FILE))?, root })
+        };
+        open().with_context(|| format!("cannot use the state directory {}", dir.display()))
+    }
+
+    pub fn lock_for_backup(&self) -> anyhow::Result<File> {
+        lock(&self.root.join("backup.lock"), Duration::ZERO)?
+            .with_context(|| format!("another backup of {} is under way", self.root.display()))
+    }
+
+    /// Makes the records that a database has for `node` this installation's.
+    pub fn take_over_node(&mut self, node: &str) -> anyhow::Result<()> {
+        self.installation.node = Some(node.into());
+        write_whole(&self.root.join(LAYOUT_FILE), &serde_json::to_vec(&self.installation)?, 0o644)
     }
 
     pub fn data(&self) -> DataDir {
@@ -165,18 +198,28 @@ impl Layout {
 }
 
 impl Installation {
+    /// Its name in the database.
+    pub fn node(&self) -> &str {
+        self.node.as_ref().unwrap_or(&self.id)
+    }
+
+    fn read(path: &Path) -> anyhow::Result<Self> {
+        let read = || anyhow::Ok(serde_json::from_slice::<Self>(&fs::read(path)?)?);
+        let this = read().with_context(|| format!("cannot read {}", path.display()))?;
+        ensure!(
+            this.version <= VERSION,
+            "{} has version {}, from a newer release of Blastwall",
+            path.display(),
+            this.version
+        );
+        Ok(this)
+    }
+
     fn open(path: &Path) -> anyhow::Result<(Self, File)> {
         fs::create_dir_all(RUN_DIR).with_context(|| format!("cannot make {RUN_DIR}"))?;
         let lock_range = |base, wait| lock(&range_lock(base), wait);
         if path.exists() {
-            let this: Self = serde_json::from_slice(&fs::read(path)?)
-                .with_context(|| format!("cannot read {}", path.display()))?;
-            ensure!(
-                this.version <= VERSION,
-                "{} has version {}, from a newer release of Blastwall",
-                path.display(),
-                this.version
-            );
+            let this = Self::read(path)?;
             let lock = lock_range(this.uid_base, Duration::from_secs(1))?.with_context(|| {
                 format!("another daemon uses the user ids that {} names", path.display())
             })?;
@@ -188,7 +231,12 @@ impl Installation {
             if !range_lock(uid_base).exists()
                 && let Some(lock) = lock_range(uid_base, Duration::ZERO)?
             {
-                let this = Self { version: VERSION, id: hex::encode(id::random::<4>()), uid_base };
+                let this = Self {
+                    version: VERSION,
+                    id: hex::encode(id::random::<4>()),
+                    uid_base,
+                    node: None,
+                };
                 write_whole(path, &serde_json::to_vec(&this)?, 0o644)?;
                 return Ok((this, lock));
             }
@@ -203,7 +251,7 @@ fn range_lock(uid_base: u32) -> PathBuf {
 
 /// Frees the user ids of a state directory that is about to be deleted.
 pub fn release_uid_range(state_dir: &Path) {
-    let json = fs::read(state_dir.join("layout.json")).unwrap_or_default();
+    let json = fs::read(state_dir.join(LAYOUT_FILE)).unwrap_or_default();
     if let Ok(Installation { uid_base, .. }) = serde_json::from_slice(&json) {
         fs::remove_file(range_lock(uid_base)).ok();
     }

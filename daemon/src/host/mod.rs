@@ -2,6 +2,7 @@
 //! and gathers the VMM and the guest images. Nothing here reads a tenant's or a guest's bytes.
 
 pub mod checks;
+pub mod hardening;
 pub mod images;
 pub mod layout;
 pub mod vmm_build;
@@ -10,6 +11,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
+use rustix::process::{Resource, Rlimit};
 
 /// Finds a program on `PATH`, or in the system directories that a user's `PATH` often lacks.
 pub fn find_program(name: &str) -> Option<PathBuf> {
@@ -35,6 +37,11 @@ fn require_trusted(dir: &Path) -> anyhow::Result<()> {
         ensure!(found.mode() & others == 0 || sticky_parent, "other users can write to {shown}");
     }
     Ok(())
+}
+
+pub fn raise_descriptor_limit() -> std::io::Result<()> {
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    Ok(rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)
 }
 
 /// Where cgroup v2 is mounted.

@@ -1,4 +1,4 @@
-//! The limits on what a client may ask for. `docs/api.md` lists them.
+//! The limits on what a client may ask for. `docs/limits.md` lists them, and a test holds it to that.
 
 mod audit;
 mod dockerfile;
@@ -12,7 +12,19 @@ pub use runs::*;
 pub use templates::*;
 pub use tenants::*;
 
+/// On each listener.
+pub const CONNECTIONS: usize = 8192;
+pub const HANDSHAKE_SECONDS: u64 = 10;
+/// Also how long an idle connection is kept. Above the 90 s for which many clients pool theirs.
+pub const HEAD_SECONDS: u64 = 120;
+/// Below the 65,534 at which hyper refuses a URL itself.
+pub const URL_BYTES: usize = 60 * 1024;
+pub const HEADERS: usize = 128;
+/// All names and values together.
+pub const HEADER_BYTES: usize = 64 * 1024;
 pub const JSON_BODY_BYTES: usize = 4 << 20;
+pub const JSON_BODY_SECONDS: u64 = 120;
+pub const JSON_DEPTH: usize = 64;
 pub const LABELS: usize = 64;
 pub const LABEL_NAME_BYTES: usize = 128;
 pub const LABEL_VALUE_BYTES: usize = 1024;

@@ -1,28 +1,39 @@
 //! Starts the daemon, runs it until it is told to stop, and shuts it down.
 
+mod listeners;
+mod reader;
+mod reload;
 mod split;
+mod systemd;
+pub(crate) mod tls;
 mod wire;
 
 pub use split::{Unprivileged, split};
 pub(crate) use wire::assemble;
 
 use std::convert::Infallible;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use parking_lot::RwLock;
+use rustls::ServerConfig;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, watch};
 
+use self::listeners::{Listener, Listeners, Role};
+use self::reader::Reader;
+use self::reload::Reloader;
 use crate::api::{self, Api};
 use crate::build::Builds;
-use crate::config::{Config, OnShutdown};
+use crate::config::{Config, File, OnShutdown};
 use crate::host::images;
 use crate::host::layout::DataDir;
 use crate::run::Runs;
-use crate::sandbox::Service;
-use crate::telemetry;
+use crate::{sys, telemetry};
 
 /// Past this, what is unfinished is left to the next daemon, as after a crash.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(60);
@@ -31,23 +42,41 @@ const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(60);
 pub enum Mode {
     Service,
     /// For one client: prints its URL once ready, and exits when its standard input has closed
-    /// and the sandboxes that it made have ended.
+    /// and the work that it took has ended.
     Private,
 }
 
-/// Needs root and a process without threads. Returns only on failure; otherwise exits.
-pub fn run(mut config: Config, agent: &[u8], mode: Mode) -> anyhow::Result<Infallible> {
+/// What the API process needs in order to reload.
+struct Settings {
+    file: File,
+    /// A private daemon has none.
+    reader: Option<UnixStream>,
+    /// For the API, and for previews.
+    tls: Option<[Arc<ServerConfig>; 2]>,
+}
+
+/// `config` is `file` with the flags laid over it. Needs root and a process without threads.
+/// Returns only on failure; otherwise exits.
+pub fn run(mut config: Config, file: File, agent: &[u8], mode: Mode) -> anyhow::Result<Infallible> {
     telemetry::start_logs(&config, mode == Mode::Private);
     if mode == Mode::Private {
         config.listen.set_port(0);
         config.listen.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
         (config.metrics_listen, config.preview_listen, config.spare_slots) = (None, None, 0);
         config.pool.clear();
+        config.tls = None;
     }
+    config.check()?;
+    split::require_root()?;
+    let tls = config.tls.as_ref().map(|tls| tls::Pems::read(tls)?.servers()).transpose()?;
+    // SIGHUP asks the API process to reload. It must not end a start, or the root processes.
+    sys::ignore_hangup();
+    // Before the split, so that it holds no lock and no listener.
+    let reader = (mode == Mode::Service).then(|| reader::start(file.path.clone())).transpose()?;
     let unprivileged = split(config, agent)?;
     // Never dropped: that would tear down the machines, which must outlive the daemon.
     let runtime = Box::leak(Box::new(tokio::runtime::Runtime::new()?));
-    runtime.block_on(serve(unprivileged, mode))?;
+    runtime.block_on(serve(unprivileged, Settings { file, reader, tls }, mode))?;
     std::process::exit(0)
 }
 
@@ -57,18 +86,24 @@ pub fn build_images(config: &Config) -> anyhow::Result<()> {
     images::build_all(&config.image_dir())
 }
 
-async fn serve(mut unprivileged: Unprivileged, mode: Mode) -> anyhow::Result<()> {
+async fn serve(
+    mut unprivileged: Unprivileged,
+    settings: Settings,
+    mode: Mode,
+) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let listeners = std::mem::take(&mut unprivileged.listeners);
-    let (url, admin_key) = (unprivileged.url.clone(), std::mem::take(&mut unprivileged.admin_key));
-    let preview_url = unprivileged.preview_url.clone();
+    let hangup = signal(SignalKind::hangup())?;
+    let Listeners { all: listeners, url, preview_url } =
+        std::mem::take(&mut unprivileged.listeners);
+    let admin_key = std::mem::take(&mut unprivileged.admin_key);
     let (data, roots) = (DataDir(unprivileged.data.0.clone()), unprivileged.roots.clone());
     telemetry::start_traces(&unprivileged.config, &roots)?;
     let (service, helper, _locks) = assemble(unprivileged).await?;
     service.load_keys(&admin_key).await?;
     let builds = Builds::open(service.clone(), &data, &roots).await?;
     let runs = Runs::open(service.clone(), builds.clone(), &data).await?;
+    let (reloads, reload_requests) = mpsc::channel(1);
     let api = Arc::new(Api {
         builds,
         runs,
@@ -76,16 +111,24 @@ async fn serve(mut unprivileged: Unprivileged, mode: Mode) -> anyhow::Result<()>
         tickets: Default::default(),
         preview_url,
         ready: AtomicBool::new(false),
+        origins: RwLock::new(service.config.allowed_origins()?),
+        reloads,
     });
-    for (role, listener) in listeners {
-        let router = match role {
-            split::Role::Api => api::router(api.clone())?,
-            split::Role::Previews => api::preview_router(api.clone()),
-            split::Role::Metrics => api::metrics_router(),
-        };
-        tokio::spawn(api::serve(TcpListener::from_std(listener)?, router));
+    let tls = settings.tls.map(|servers| servers.map(watch::Sender::new));
+    for listener in listeners {
+        listen(&api, listener, tls.as_ref())?;
+    }
+    match settings.reader.map(Reader::new).transpose()? {
+        Some(reader) => {
+            let reloader = Reloader::new(api.clone(), reader, tls, settings.file);
+            tokio::spawn(reloader.run(hangup, reload_requests));
+        }
+        None => drop(reload_requests),
     }
     tracing::info!(url, vmm = service.config.vmm.name(), "listening");
+    if mode == Mode::Service {
+        systemd::notify("READY=1");
+    }
 
     let work = async {
         let started = chrono::Utc::now();
@@ -95,7 +138,7 @@ async fn serve(mut unprivileged: Unprivileged, mode: Mode) -> anyhow::Result<()>
         tracing::info!("ready");
         match mode {
             Mode::Service => std::future::pending().await,
-            Mode::Private => serve_one_client(&service, &url, started).await,
+            Mode::Private => serve_one_client(&api, &url, started).await,
         }
     };
     let outcome = tokio::select! {
@@ -120,8 +163,26 @@ async fn serve(mut unprivileged: Unprivileged, mode: Mode) -> anyhow::Result<()>
     outcome
 }
 
+fn listen(
+    api: &Arc<Api>,
+    Listener { role, address, socket }: Listener,
+    tls: Option<&[watch::Sender<Arc<ServerConfig>>; 2]>,
+) -> std::io::Result<()> {
+    let (router, tls) = match role {
+        Role::Api => (api::router(api.clone()), tls.map(|[own, _]| own.subscribe())),
+        Role::LocalApi => (api::router(api.clone()), None),
+        Role::Previews => (api::preview_router(api.clone()), tls.map(|[_, own]| own.subscribe())),
+        Role::Metrics => (api::metrics_router(), None),
+    };
+    if role == Role::Api && tls.is_some() {
+        tracing::info!(url = format!("https://{address}"), "listening with TLS");
+    }
+    tokio::spawn(api::serve(TcpListener::from_std(socket)?, router, tls));
+    Ok(())
+}
+
 async fn serve_one_client(
-    service: &Service,
+    api: &Api,
     url: &str,
     started: chrono::DateTime<chrono::Utc>,
 ) -> anyhow::Result<()> {
@@ -129,7 +190,7 @@ async fn serve_one_client(
     writeln!(std::io::stdout(), "{url}").context("the client has gone")?;
     tokio::task::spawn_blocking(|| std::io::copy(&mut std::io::stdin(), &mut std::io::sink()))
         .await??;
-    while service.runs_any_since(started) {
+    while api.service.runs_any_since(started) || api.runs.busy() || api.builds.busy() {
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
     Ok(())

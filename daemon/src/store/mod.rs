@@ -51,6 +51,8 @@ use crate::id::Id;
 /// The tenant of the operator's own sandboxes, and of the built-in templates.
 pub const DEFAULT_TENANT: &str = "default";
 
+pub const DATABASE_FILE: &str = "blastwall.db";
+
 const LOG_RESERVE_BYTES: u64 = 16 << 20;
 
 #[derive(Clone)]
@@ -72,7 +74,7 @@ pub struct Paging {
 impl Store {
     pub async fn open(dir: &Path, node: &str) -> Result<Self> {
         let options = SqliteConnectOptions::new()
-            .filename(dir.join("blastwall.db"))
+            .filename(dir.join(DATABASE_FILE))
             .create_if_missing(true)
             .journal_mode(SqliteJournalMode::Wal)
             .synchronous(SqliteSynchronous::Normal)
@@ -93,6 +95,27 @@ impl Store {
         rustix::fs::fallocate(file, rustix::fs::FallocateFlags::KEEP_SIZE, 0, LOG_RESERVE_BYTES)
             .ok();
         Ok(Self { writer, readers: pool(4).await?, log, node: node.into() })
+    }
+
+    /// Copies the database in `from`, as one transaction sees it, into the empty directory `to`, and
+    /// opens the copy for reading. A daemon may be writing meanwhile.
+    pub async fn copy(from: &Path, to: &Path, node: &str) -> Result<Self> {
+        let open = |dir: &Path| {
+            let options = SqliteConnectOptions::new()
+                .filename(dir.join(DATABASE_FILE))
+                .read_only(true)
+                .busy_timeout(Duration::from_secs(30))
+                .pragma("temp_store", "memory");
+            SqlitePoolOptions::new().max_connections(1).connect_with(options)
+        };
+        let source = open(from).await.context("cannot open the database")?;
+        let target = to.join(DATABASE_FILE);
+        let target = target.to_str().context("the database's path is not UTF-8")?;
+        let copied = sqlx::query("VACUUM INTO $1").bind(target).execute(&source).await;
+        source.close().await;
+        copied.context("cannot copy the database")?;
+        let copy = open(to).await.context("cannot open the database's copy")?;
+        Ok(Self { writer: copy.clone(), readers: copy, log: PathBuf::new(), node: node.into() })
     }
 
     /// Makes all commits so far outlast a power failure, without holding up other writers.

@@ -3,6 +3,7 @@
 
 mod examples;
 mod imports;
+mod limits;
 mod links;
 mod threat_model;
 
