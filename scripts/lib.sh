@@ -79,5 +79,21 @@ build_images() {
     as_root "$BLASTWALL" serve --images-only
 }
 
+# cached RECIPE: prints the directory that holds the recipe's output, which root builds if need be.
+cached() {
+    local name directory
+    name=$CACHE/recipes/$(basename -- "$1" .sh)
+    directory=$name-$(cat "$1" "$REPO/images/lib.sh" | sha256sum | cut -c1-16)
+    # shellcheck disable=SC2016 # for the inner shell
+    [[ -d $directory ]] || as_root bash -ec '
+        umask 022 && mkdir -p "${1%/*}" && exec 9>"$1.lock" && flock --wait 3600 9
+        [[ ! -d $2 ]] || exit 0
+        rm -rf --one-file-system "$1.partial" && mkdir -p "$1.partial"/{out,tmp}
+        TMPDIR=$1.partial/tmp bash "$0" "$1.partial/out" >&2
+        mv "$1.partial/out" "$2"
+        rm -rf --one-file-system "$1.partial"' "$1" "$name" "$directory" || return
+    echo "$directory"
+}
+
 # /dev/kvm alone proves nothing: some hosts offer one that cannot run a stock kernel.
 has_kvm() { [[ -c /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; }

@@ -6,9 +6,9 @@
 source "$(dirname -- "$0")/../../images/lib.sh"
 
 readonly PACKAGES=(
-    busybox-static ca-certificates cpio curl dbus debian-archive-keyring docker-registry e2fsprogs erofs-utils git
-    iproute2 kmod mmdebstrap musl netbase nftables npm openssl procps python3 python3-h2 python3-pytest
-    python3-websockets skopeo strace systemd tini tmux umoci util-linux xz-utils zstd
+    busybox-static ca-certificates curl dbus docker-registry e2fsprogs git
+    iproute2 kmod musl netbase nftables npm openssl procps python3 python3-h2 python3-pytest
+    python3-websockets python3-yaml skopeo strace systemd tini tmux util-linux zstd
 )
 
 begin_isolated "$@"
