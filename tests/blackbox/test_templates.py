@@ -363,11 +363,24 @@ def test_an_operators_templates_are_pooled_and_survive_a_crash(own_daemon, regis
 
     pooled()
     api.post("/v1/tenants", {"name": "other"}).expect(201)
-    key = api.post("/v1/keys", {"tenant": "other", "scopes": ["sandboxes", "read"]}).json(201)
+    scopes = ["sandboxes", "read", "templates"]
+    key = api.post("/v1/keys", {"tenant": "other", "scopes": scopes}).json(201)
     other = api.with_key(key["key"])
     for reference in ("app", first["id"]):
         other.post("/v1/sandboxes", {"template": reference}).problem(404)
         other.get(f"/v1/templates/{reference}/logs").problem(404)
+
+    def set_quota(mib):
+        api.request("PATCH", "/v1/tenants/other", {"quota": {"storage_mib": mib}}).expect(200)
+
+    set_quota(1)
+    assert kind(failure(other, name="app", image="app")) == ("too_large", "user")
+    set_quota(None)
+    ready(other, name="app", image="app")
+    with other.create(template="app") as box:
+        assert box.created["started_from"] == "restore"
+    set_quota(16)
+    assert "quota" in failure(other, name="second", image="app")["detail"]
     api.request("DELETE", "/v1/tenants/other").expect(204)
 
     bomb = registry.push("bomb", [layer({"zeros": bytes(64 * tier.MIB)})])
@@ -406,3 +419,8 @@ def test_an_operators_templates_are_pooled_and_survive_a_crash(own_daemon, regis
     paused.destroy()
     until(lambda: not root.exists(), "the root to be collected")
     assert os.listdir(state.path / "data/builds") == []
+
+    own_daemon.stop()
+    own_daemon.start(templates={"build_timeout_seconds": 1})
+    registry.flowing.clear()
+    assert kind(failure(api, image=f"{registry.host}/team/app")) == ("timeout", "workload")

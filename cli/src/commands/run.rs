@@ -8,9 +8,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::Result;
-use blastwall_protocol::rest::{
-    CreateTemplate, FilesystemPolicy, ImageConfig, Isolation, OnExpiry, Template,
-};
+use blastwall_protocol::rest::{CreateTemplate, FilesystemPolicy, ImageConfig, OnExpiry, Template};
 use tokio::time::{Instant, timeout};
 
 use super::lease::{Lease, leave};
@@ -20,15 +18,14 @@ use super::rescue;
 use crate::client::{ApiError, Client, named};
 use crate::connection::{Connection, Target};
 use crate::console::note;
-use crate::failure::{self, hinted};
-use crate::image;
-use crate::options::{CommandOptions, ImageOptions, SandboxOptions, Vmm, no_command};
+use crate::options::{CommandOptions, ImageOptions, SandboxOptions, no_command};
 use crate::plan::{Created, Plan, PolicyOptions};
 use crate::private_daemon::{self, PrivateDaemon, PrivateOptions};
 use crate::process::{self, DetachKey, Outcome, Owner};
 use crate::signals::{Signals, exit_code};
 use crate::transfer::Files;
 use crate::worktree::{PROJECT, WorktreeOptions};
+use crate::{failure, image};
 
 const CLEANUP_LIMIT: Duration = Duration::from_secs(30);
 const JOIN_ATTEMPTS: u32 = 3;
@@ -121,17 +118,10 @@ async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemo
         Err(signal) => return Ok(exit_code(signal)),
     };
     let (client, Created { sandbox, filesystem }) = loop {
-        let client = match &target {
-            Target::Configured(client) => client.clone(),
-            Target::Local(state) => {
-                match signals
-                    .race(private_daemon::join_or_start(state, &args.private, daemon))
-                    .await
-                {
-                    Ok(client) => client?,
-                    Err(signal) => return Ok(exit_code(signal)),
-                }
-            }
+        let connecting = private_daemon::connect(&target, &args.private, daemon);
+        let client = match signals.race(connecting).await {
+            Ok(client) => client?,
+            Err(signal) => return Ok(exit_code(signal)),
         };
         attempts += 1;
         let joined = matches!(target, Target::Local(_)) && daemon.is_none();
@@ -168,7 +158,7 @@ async fn run(args: Args, signals: &mut Signals, daemon: &mut Option<PrivateDaemo
     let mut changed = None;
     let work = async {
         if !private_daemon {
-            check_foreign_daemon(&args.private, &client, sandbox.isolation)?;
+            args.private.check_foreign(&client, Some(sandbox.isolation)).await?;
         }
         if let Some(worktree) = &worktree {
             let user = args.command.user.as_deref();
@@ -272,23 +262,4 @@ async fn destroy(client: &Client, id: &str, plan: &Plan) {
         Err(_) => "the daemon did not answer".to_owned(),
     };
     note("warning", format!("cannot destroy sandbox {id}, which is left to expire: {cause}"));
-}
-
-/// Flags for a private daemon cannot change one that was already there.
-fn check_foreign_daemon(asked: &PrivateOptions, client: &Client, actual: Isolation) -> Result<()> {
-    let url = client.url();
-    if !asked.allow_private.is_empty() {
-        note("warning", format!("--allow-private has no effect on the running daemon at {url}"));
-    }
-    match asked.vmm {
-        Some(Vmm::Firecracker) if actual != Isolation::Kvm => Err(hinted(
-            format!("--vmm firecracker was asked for, but the daemon at {url} does not use it"),
-            "restart that daemon with `--vmm firecracker`, or use another one",
-        )),
-        Some(Vmm::Qemu) if actual != Isolation::Emulated => {
-            note("warning", format!("--vmm qemu has no effect: the daemon at {url} uses KVM"));
-            Ok(())
-        }
-        _ => Ok(()),
-    }
 }

@@ -4,13 +4,13 @@
 use std::collections::{HashMap, HashSet};
 use std::io::ErrorKind;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use blastwall_protocol::rest::{BuildFailure, TemplateState as State};
 use chrono::{TimeDelta, Utc};
 
 use super::failure::interrupted;
-use super::{Builds, internal, job};
+use super::{Builds, dockerfile, internal, job};
 use crate::id::Id;
 use crate::limits;
 use crate::sandbox::{Caller, Result, Scope};
@@ -18,6 +18,7 @@ use crate::store::{Paging, TemplateRecord};
 use crate::template::Template;
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(600);
+const EVICTION_INTERVAL: Duration = Duration::from_secs(3600);
 
 impl Builds {
     /// Gives the template its name, unless a later request has been quicker.
@@ -140,7 +141,14 @@ impl Builds {
     }
 
     pub(super) async fn keep_tidy(self: Arc<Self>) {
+        let mut evict_at = Instant::now();
         while !self.closing.is_cancelled() {
+            if Instant::now() >= evict_at {
+                evict_at = Instant::now() + EVICTION_INTERVAL;
+                if let Err(error) = dockerfile::evict_idle_steps(&self.service).await {
+                    tracing::warn!("cannot evict cached steps: {error}");
+                }
+            }
             if let Err(error) = self.forget_old().await {
                 tracing::warn!("cannot clean up after builds: {error:#}");
             }
@@ -149,7 +157,7 @@ impl Builds {
     }
 
     async fn forget_old(&self) -> anyhow::Result<()> {
-        let (config, layers) = (&self.service.config, self.layers.clone());
+        let (config, layers) = (self.service.current(), self.layers.clone());
         let most = u64::from(config.templates.layer_cache_mib) << 20;
         tokio::task::spawn_blocking(move || layers.prune(most)).await??;
         let cutoff = Utc::now() - TimeDelta::seconds(config.retention.ended_seconds as i64);

@@ -97,8 +97,10 @@ impl Job {
     }
 
     async fn stopped(&self) -> BuildFailure {
-        self.stop.cancelled().await;
-        self.stopped_for.get().cloned().unwrap_or_else(interrupted)
+        tokio::select! {
+            () = self.stop.cancelled() => self.stopped_for.get().cloned().unwrap_or_else(interrupted),
+            lapse = self.caller.lapsed() => lapse.into(),
+        }
     }
 
     async fn make(
@@ -107,12 +109,19 @@ impl Job {
         record: &mut TemplateRecord,
         made: &mut Option<Arc<Template>>,
     ) -> Result<Arc<Template>, BuildFailure> {
-        let (root, _pin) = self.make_root(&order.source, record).await?;
+        let (root, _pin) = self.make_root(&order.source, record).await.map_err(|mut failure| {
+            let most = u64::from(self.service.config.templates.max_image_mib) << 20;
+            if failure.reason == Reason::TooLarge && self.max_image_bytes < most {
+                let left = self.max_image_bytes >> 20;
+                failure.detail += &format!(" (the tenant's storage quota leaves {left} MiB)");
+            }
+            failure
+        })?;
         check_config(&record.config)?;
         record.root = Some(root);
         let templates = &self.service.templates;
         let template = made.insert(templates.assemble(record).map_err(internal)?).clone();
-        let shape = self.service.config.shape(None, None).map_err(anyhow::Error::msg);
+        let shape = self.service.current().shape(None, None).map_err(anyhow::Error::msg);
         let variant = templates.variant(template.clone(), shape.map_err(internal)?, None);
         self.step("Booting it and taking its snapshot");
         let log = |bytes: &[u8]| self.output(bytes);

@@ -74,8 +74,7 @@ impl Pull {
         let (egress, (host, port)) = (&self.egress, destination(url)?);
         let open = Layer::compile(None, &[], &egress.sets).map_err(|error| error.to_string())?;
         let layers = Layers { ceilings: Vec::new(), sandbox: Arc::new(open) };
-        let operator = egress.operator();
-        let judge = Judge { operator: &operator, layers: &layers };
+        let judge = Judge { operator: egress.operator(), layers: &layers };
         let denied = || format!("the operator's rules deny {host}");
         let private = || {
             format!(

@@ -18,7 +18,7 @@ impl Service {
         request: &CreateSandbox,
     ) -> Result<(Variant, Shape, u32)> {
         check::require(!request.boot, || "`boot` needs `snapshot_id`".into())?;
-        let config = &self.config;
+        let config = self.current();
         let shape = config.shape(request.vcpus, request.memory_mib).map_err(Error::Invalid)?;
         let disk_mib = config
             .shapes

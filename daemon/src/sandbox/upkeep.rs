@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use chrono::{TimeDelta, Utc};
 
-use super::Service;
+use super::{Error, Service};
 use crate::id::Id;
 use crate::machine::back_off;
 use crate::store::SandboxRecord;
@@ -21,8 +21,9 @@ impl Service {
         self.remove_unowned_directories().await?;
         let this = self.clone();
         tokio::spawn(async move {
-            let interval = INTERVAL.min(Duration::from_secs(this.config.retention.ended_seconds));
             loop {
+                let retention = Duration::from_secs(this.current().retention.ended_seconds);
+                let interval = INTERVAL.min(retention);
                 if let Err(error) = this.collect().await {
                     tracing::warn!("cannot clean up: {error:#}");
                 }
@@ -44,7 +45,7 @@ impl Service {
         self.charge_templates().await?;
         self.collect_secrets().await?;
         self.store.forget_previews(Utc::now()).await?;
-        let cutoff = Utc::now() - TimeDelta::seconds(self.config.retention.ended_seconds as i64);
+        let cutoff = Utc::now() - TimeDelta::seconds(self.current().retention.ended_seconds as i64);
         loop {
             let expired = self.store.sandboxes_ended_before(cutoff).await?;
             if expired.is_empty() {
@@ -71,9 +72,13 @@ impl Service {
                 continue;
             }
             let bytes = self.templates.space(&template).await?;
-            if self.charge_storage(tenant, id, bytes).await.is_err() {
+            let mut charged = self.charge_storage(tenant, id, bytes).await;
+            if matches!(charged, Err(Error::Quota(_))) {
                 self.templates.drop_snapshots(&template).await?;
-                self.charge_storage(tenant, id, template.root().bytes).await.ok();
+                charged = self.charge_storage(tenant, id, template.root().bytes).await;
+            }
+            if let Err(error) = charged {
+                tracing::warn!(template = %id, "cannot count its storage: {error}");
             }
         }
         Ok(())
