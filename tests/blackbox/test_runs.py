@@ -140,7 +140,7 @@ def test_a_hostile_commit_gains_nothing_and_the_next_run_is_warm_and_clean(api, 
     assert holds(hostile.record["source"], commit=head, base_commit=base)
     assert holds(hostile.receipt(), description_from="base", file="blastwall.toml")
     assert hostile.column("cache") == ["hit", None, None]
-    assert calls() == [("/publish", "Bearer")]
+    assert calls() == [("/publish", "Bearer ")]
     assert "publish gets no secrets: TOKEN" in hostile.notes()
     assert {ELSEWHERE, GIT_HOST} <= {blocked["host"] for blocked in hostile.step("test")["blocked"]}
     artifacts = hostile.artifacts()

@@ -146,11 +146,15 @@ impl From<Error> for Failure {
             | Error::Policy(_)
             | Error::PolicyNotFound(_)
             | Error::SecretNotGranted(_)
+            | Error::OutsideCeiling(_)
             | Error::ScopeMissing(_) => (RunReason::InvalidDescription, Cause::User),
             Error::TemplateNotFound { .. } | Error::TemplateFailed(_) => {
                 (RunReason::TemplateFailed, Cause::User)
             }
             Error::Quota(_) | Error::TooMany(_) => (RunReason::NoRoom, Cause::User),
+            Error::KeyRevoked | Error::KeyExpired | Error::TenantSuspended => {
+                (RunReason::KeyRevoked, Cause::User)
+            }
             Error::HostFull(_) => (RunReason::NoRoom, Cause::Platform),
             _ => (RunReason::PlatformError, Cause::Platform),
         };

@@ -12,7 +12,8 @@ use serde_json::json;
 use super::failure::state_after;
 use super::job::Job;
 use super::{RECEIPTS, SCRATCH, remove_tree};
-use crate::store::{Paging, RunRecord};
+use crate::metrics::label;
+use crate::store::RunRecord;
 
 const ATTEMPTS: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -34,7 +35,7 @@ impl Job {
         let run = self.read(|record| record.run.clone());
         let detail = json!({"state": run.state, "result": run.result, "trusted": run.trusted});
         self.service.audit.note(&self.tenant, "run.ended", &run.id, detail);
-        tracing::info!(run = run.id, state = crate::metrics::label(run.state), "run ended");
+        tracing::info!(run = run.id, state = label(run.state), "run ended");
         match stored {
             Ok(()) => _ = self.runs.live.lock().remove(&self.id),
             // Clients are answered from memory until the next daemon has stored it.
@@ -70,8 +71,7 @@ impl Job {
         let (store, mut kept) = (&self.service.store, Vec::new());
         let cached = store.warm_entries(Some(&self.tenant)).await?;
         for sandbox in self.read(|record| record.run.sandbox_ids.clone()) {
-            let all = Paging { limit: crate::limits::PAGE, before: None };
-            for snapshot in store.snapshots(&self.tenant, Some(sandbox.parse()?), all).await? {
+            for snapshot in store.snapshots_of(&self.tenant, &sandbox).await? {
                 let id = snapshot.id.to_string();
                 if let Some(name) = snapshot.name {
                     kept.push(name);

@@ -10,7 +10,7 @@ use chrono::{DateTime, Utc};
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
-use super::{Paging, Store, decode, decode_all};
+use super::{Paging, SnapshotRecord, Store, decode, decode_all};
 use crate::id::Id;
 use crate::metrics::label;
 
@@ -173,6 +173,13 @@ impl Store {
         let delete = sqlx::query("DELETE FROM runs WHERE id = $1").bind(id.to_string());
         delete.execute(&self.writer).await?;
         self.flush().await
+    }
+
+    /// All that were taken of a sandbox, the internal ones too.
+    pub async fn snapshots_of(&self, tenant: &str, sandbox: &str) -> Result<Vec<SnapshotRecord>> {
+        let sql = "SELECT record FROM snapshots WHERE tenant = $1 AND sandbox_id = $2";
+        let query = sqlx::query_scalar(sql).bind(tenant).bind(sandbox);
+        decode_all(query.fetch_all(&self.readers).await?)
     }
 
     /// False if there is an entry with its digest.

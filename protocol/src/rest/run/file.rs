@@ -5,6 +5,14 @@ use super::RunDescription;
 pub const RUN_FILE: &str = "blastwall.toml";
 pub const RUN_FILE_BYTES: usize = 1 << 20;
 
+/// For the names that the parser's messages give to types.
+const PLAIN_WORDS: [(&str, &str); 4] = [
+    ("expected u16", "expected a whole number up to 65535, without quotes,"),
+    ("expected u32", "expected a whole number, without quotes,"),
+    ("expected u64", "expected a whole number, without quotes,"),
+    ("expected a sequence", "expected a list in [brackets]"),
+];
+
 /// Names the cause and, where there is one, the line.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -30,6 +38,7 @@ impl RunDescription {
             let at = error.span().map_or(0, |span| span.start);
             let line = line_at(text.as_bytes(), at);
             let cause: String = error.message().trim().chars().take(500).collect();
+            let cause = PLAIN_WORDS.iter().fold(cause, |cause, (from, to)| cause.replace(from, to));
             let hint = text.lines().nth(line - 1).map_or("", hint);
             RunFileError(format!("{cause} at line {line}{hint}"))
         })
@@ -46,6 +55,8 @@ fn hint(line: &str) -> &'static str {
         ", which has curly quotes"
     } else if line.contains(['\u{a0}', '\u{200b}', '\u{feff}']) {
         ", which has a no-break space or an invisible character"
+    } else if line.trim_start().starts_with("```") {
+        "; take out the lines with ```, which are Markdown's"
     } else if matches!(line.trim(), "[step]" | "[service]") {
         "; write it with double brackets"
     } else {
@@ -79,6 +90,8 @@ mod tests {
             (b"\n# caf\xe9", ["not UTF-8", "line 2"]),
             (b"[[step]]\nrun = 'a'\nartefacts = []", ["`artefacts`", "line 3"]),
             (b"[[step]]\nrun = 'a'\nmatrix.V = [3.10]", ["quotes", "line 3"]),
+            (b"memory_mib = '1024'", ["without quotes", "line 1"]),
+            (b"```toml", ["Markdown", "line 1"]),
             (b"[step]\nrun = 'a'", ["double brackets", "line 1"]),
             ("template = “base”".as_bytes(), ["curly", "line 1"]),
         ] {
