@@ -180,7 +180,7 @@ def test_every_kind_of_stream_ends_with_its_key(api, meanwhile, how):
             assert (socket.finish(), how in socket.close_reason) == (websocket.ERROR, True)
         for socket in relayed:
             with pytest.raises(
-                (AssertionError, ConnectionResetError), match="without a close|reset"
+                (AssertionError, ConnectionResetError), match=r"without a close|reset"
             ):
                 socket.finish()
         assert upload.recv(12) == b"HTTP/1.1 %d" % status

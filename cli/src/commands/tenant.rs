@@ -124,7 +124,7 @@ fn count(text: &str) -> Result<Limit, String> {
 }
 
 fn size(text: &str) -> Result<Limit, String> {
-    count(text)
+    count(text).or_else(|_| options::mebibytes(text).map(|mib| Limit(Some(mib.into()))))
 }
 
 fn seconds(text: &str) -> Result<Limit, String> {
