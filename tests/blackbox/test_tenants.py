@@ -163,6 +163,35 @@ def test_ceilings_quotas_and_suspensions_outlast_a_killed_daemon(own_daemon, out
         orphan.get("/v1/tenant").problem(401)
 
 
+@pytest.mark.heavy
+def test_a_runs_sandbox_and_its_cache_are_its_own(api):
+    with Tenant(api) as tenant:
+        own, cached = tenant.api, {"run": "true", "cache": {"inputs": []}}
+        description = {"step": [cached, {"run": "sleep infinity"}]}
+        run = own.post("/v1/runs", {"description": description, "trusted": True}).json(201)
+
+        def last_step_runs():
+            for found in own.sandboxes(label=f"blastwall.run={run['id']}", state="running"):
+                if "sleep infinity" in str(own.items(f"/v1/sandboxes/{found['id']}/processes")):
+                    return own.sandbox(found["id"])
+
+        sandbox = until(last_step_runs, "the run's last step")
+        for method, route, body in [
+            ("POST", "/exec", {"command": "true"}),
+            ("GET", "/files?path=/etc/hosts", None),
+            ("GET", "/ports/80/", None),
+            ("POST", "/previews", {"port": 80}),
+            ("POST", "/proposals", {"policy": {}}),
+            ("PUT", "/policy", {}),
+            ("PATCH", "", {"labels": {}}),
+            *(("POST", f"/{verb}", {}) for verb in ("pause", "fork", "snapshots")),
+        ]:
+            own.request(method, sandbox.path + route, body).problem(409, "sandbox_owned")
+        assert own.items("/v1/snapshots") == []
+        assert tenant.used()["storage_mib"] > 1
+        sandbox.destroy()
+
+
 def test_the_command_line_manages_a_tenant_and_its_keys(cli, scratch):
     (scratch / "ceiling.toml").write_text('\ufeff[egress]\r\nallow = ["example.com"]\r\n')
     (scratch / "wrong.toml").write_text('[egress]\nallow = ["not a host"]\n')

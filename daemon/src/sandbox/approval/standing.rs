@@ -10,13 +10,13 @@ use crate::sandbox::{Caller, Error, Result, Scope};
 pub async fn need(caller: &Caller, sandbox: &Sandbox, subject: &Subject) -> Result<()> {
     let stack = sandbox.policy.borrow().clone();
     if let Some(ceiling) = stack.tenant.as_ref().filter(|_| !caller.has(Scope::Operator))
-        && asks(ceiling, subject).await?
+        && asks(sandbox, ceiling, subject).await?
     {
         let problem = "the tenant's policy asks about this, so only an operator can approve it";
         return Err(Error::OutsideCeiling(problem.into()));
     }
     for ceiling in &stack.keys {
-        if caller.ceilings.contains(&ceiling.policy) && asks(ceiling, subject).await? {
+        if caller.ceilings.contains(&ceiling.policy) && asks(sandbox, ceiling, subject).await? {
             let problem = "this key's own policy asks about this, so another key must approve it";
             return Err(Error::OutsideCeiling(problem.into()));
         }
@@ -24,13 +24,16 @@ pub async fn need(caller: &Caller, sandbox: &Sandbox, subject: &Subject) -> Resu
     Ok(())
 }
 
-async fn asks(ceiling: &Ceiling, subject: &Subject) -> Result<bool> {
+async fn asks(sandbox: &Sandbox, ceiling: &Ceiling, subject: &Subject) -> Result<bool> {
     let compiled = &ceiling.compiled;
     Ok(match subject {
         Subject::Connection { host, port } => compiled.layer.holds_connections(host, *port),
         Subject::Request(request) => compiled.layer.may_hold_requests(&request.host, request.port),
         Subject::Command { command, argv, env, .. } => {
-            judge(vec![compiled.commands.clone()], command, argv, env).await?.action == Action::Ask
+            judge(&sandbox.account, vec![compiled.commands.clone()], command, argv, env)
+                .await?
+                .action
+                == Action::Ask
         }
         // What is proposed goes below the ceilings.
         Subject::Policy { .. } => false,

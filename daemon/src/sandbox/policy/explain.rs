@@ -8,6 +8,7 @@ use super::{Stack, gate};
 use crate::commands;
 use crate::egress::inspect::graphql;
 use crate::egress::policy::{self, Judge, explain};
+use crate::sandbox::tenants::Tenant;
 use crate::sandbox::{Caller, Error, Result, Scope, Service, check};
 
 /// Where commands start in the `base` template, and their `PATH` there.
@@ -42,10 +43,15 @@ impl Service {
         if caller.sandbox.is_none() {
             warnings.extend(self.secret_warnings(caller, &policy, &compiled));
         }
-        Ok(PolicyCheck { decision: self.decide(&compiled, &asked).await?, warnings })
+        Ok(PolicyCheck { decision: self.decide(&tenant, &compiled, &asked).await?, warnings })
     }
 
-    async fn decide(&self, compiled: &Stack, asked: &CheckPolicy) -> Result<Option<Explanation>> {
+    async fn decide(
+        &self,
+        tenant: &Tenant,
+        compiled: &Stack,
+        asked: &CheckPolicy,
+    ) -> Result<Option<Explanation>> {
         let CheckPolicy { host, url, method, graphql, git_push, command, argv, env, .. } = asked;
         let subjects = [host.is_some(), url.is_some(), command.is_some(), argv.is_some()];
         check::require(subjects.iter().filter(|given| **given).count() <= 1, || {
@@ -57,7 +63,7 @@ impl Service {
         if command.is_some() || argv.is_some() {
             check::arguments("command", command.iter().chain(argv.iter().flatten()))?;
             check::env(env)?;
-            return gate::judge(compiled.commands(), command, argv, env).await.map(Some);
+            return gate::judge(tenant, compiled.commands(), command, argv, env).await.map(Some);
         }
         let layers = compiled.layers();
         let judge = Judge { operator: self.egress.operator(), layers: &layers };

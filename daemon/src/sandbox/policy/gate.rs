@@ -11,6 +11,7 @@ use crate::commands::{Rules, Submitted};
 use crate::egress::{Grounds, Ruling};
 use crate::id::Id;
 use crate::sandbox::handle::Sandbox;
+use crate::sandbox::tenants::Tenant;
 use crate::sandbox::{Error, Result, approval};
 
 /// A hostile line can keep a thread busy for a second or two.
@@ -36,7 +37,8 @@ impl Sandbox {
         // Judged again after an approval, and after each change of policy while it is held.
         let (refusal, rule) = loop {
             let rules = policy.borrow_and_update().commands();
-            let judged = judge(rules, &request.command, &request.argv, &request.env).await?;
+            let judged =
+                judge(&self.account, rules, &request.command, &request.argv, &request.env).await?;
             let rule = judged.rule.clone();
             match judged.action {
                 Action::Allow => return Ok(Cleared { outcome: Outcome::Allowed, rule }),
@@ -79,15 +81,17 @@ impl Sandbox {
 /// Takes `command`, or else `argv`. The strictest of the layers stands. All but the first are
 /// ceilings.
 pub async fn judge(
+    tenant: &Tenant,
     layers: Vec<Arc<Rules>>,
     command: &Option<String>,
     argv: &Option<Vec<String>>,
     env: &BTreeMap<String, String>,
 ) -> Result<Explanation> {
     let mut layers = layers.into_iter();
-    let mut strictest = judge_one(layers.next().unwrap_or_default(), command, argv, env).await?;
+    let mut strictest =
+        judge_one(tenant, layers.next().unwrap_or_default(), command, argv, env).await?;
     for ceiling in layers {
-        let judged = judge_one(ceiling, command, argv, env).await?;
+        let judged = judge_one(tenant, ceiling, command, argv, env).await?;
         if judged.action > Action::Allow && judged.action >= strictest.action {
             let why = format!("{} That is the tenant's or the key's policy.", judged.why);
             strictest = Explanation { why, ..judged };
@@ -97,6 +101,7 @@ pub async fn judge(
 }
 
 async fn judge_one(
+    tenant: &Tenant,
     rules: Arc<Rules>,
     command: &Option<String>,
     argv: &Option<Vec<String>>,
@@ -106,9 +111,10 @@ async fn judge_one(
         return Ok(rules.judge(Submitted::Argv(&[]), env));
     }
     let (command, argv, env) = (command.clone(), argv.clone().unwrap_or_default(), env.clone());
+    let own_turn = tenant.judges.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
     let turn = JUDGES.acquire().await.map_err(anyhow::Error::from)?;
     let judged = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
+        let _turns = (own_turn, turn);
         rules.judge(command.as_deref().map_or(Submitted::Argv(&argv), Submitted::Line), &env)
     });
     Ok(judged.await.map_err(anyhow::Error::from)?)

@@ -12,6 +12,7 @@ use std::sync::atomic::AtomicU32;
 use blastwall_protocol::rest::{self, QuotaUse, TenantState};
 use governor::{DefaultDirectRateLimiter, RateLimiter};
 use parking_lot::RwLock;
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use super::policy::Ceiling;
@@ -19,6 +20,9 @@ use super::quota::{Meter, Slot, Slots};
 use super::{Caller, Error, Result, Scope, Service, check};
 use crate::limits;
 use crate::store::TenantRecord;
+
+/// Half of the host's, so that slow command lines hold up only their own tenant.
+const JUDGES: usize = 2;
 
 #[derive(Clone, Default)]
 pub struct Tenants(Arc<RwLock<BTreeMap<String, Arc<Tenant>>>>);
@@ -31,6 +35,8 @@ pub struct Tenant {
     requests: Slots,
     connections: Slots,
     pub queued: Slots,
+    /// Its commands that rules are being applied to.
+    pub judges: Arc<Semaphore>,
     /// Counts the idempotency keys that it has sent.
     pub reservations: AtomicU32,
     pub deleted: CancellationToken,
@@ -68,6 +74,7 @@ impl Tenants {
             requests: Slots::default(),
             connections: Slots::default(),
             queued: Slots::default(),
+            judges: Arc::new(Semaphore::new(JUDGES)),
             reservations: AtomicU32::new(0),
             deleted: CancellationToken::new(),
         });
