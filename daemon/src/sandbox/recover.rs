@@ -86,6 +86,8 @@ impl Service {
         for left_by_ended in approvals.into_values().flatten() {
             approval::withdraw_stored(self, left_by_ended).await;
         }
+        let this = self.clone();
+        self.audit.meter_storage(move || this.storage_by_tenant());
         Ok(())
     }
 }
