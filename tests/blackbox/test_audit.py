@@ -14,6 +14,7 @@ import pytest
 from harness.cli import Cli
 from harness.lifecycle import fork, pause, resume, snapshot
 from harness.policy import ELSEWHERE
+from harness.probe import probe
 from harness.wait import eventually, until
 
 SIZE = 100_000
@@ -116,10 +117,35 @@ def test_the_log_tells_who_did_what_and_holds_no_secret(api, tenant, outside):
 
     used = tenant.used()
     assert used["sandboxes_started"] == 1
-    assert SIZE < used["sent_bytes"] < 2 * SIZE
-    assert 0 < used["received_bytes"] < SIZE
+    (host,) = (x for x in sandbox.receipt()["hosts"] if x["port"])
+    assert used["sent_bytes"] == host["sent_bytes"] > SIZE
+    assert used["received_bytes"] == host["received_bytes"]
     for field, wrong in {"type": "sandboxes", "since": "noon", "order": "up"}.items():
         mine.get("/v1/events", **{field: wrong}).problem(422, naming=f"`{field}`")
+
+
+@pytest.mark.heavy
+def test_approvals_violations_and_abandoned_requests_leave_entries(api, create):
+    sandbox = create()
+
+    def entry(kind):
+        (only,) = until(lambda: api.items("/v1/events", sandbox_id=sandbox.id, type=kind), kind)
+        return only
+
+    body = json.dumps({"command": "touch began; sleep 600"}).encode()
+    with api.begin("POST", f"{sandbox.path}/exec", len(body)) as client:
+        client.sendall(body)
+        sandbox.wait_for_file("began")
+    assert entry("request.exec")["detail"]["outcome"] == "abandoned"
+    assert entry("command.started")["object_id"] == api.items(f"{sandbox.path}/processes")[0]["id"]
+
+    proposal = api.post(f"{sandbox.path}/proposals", {"policy": {}}).json(201)
+    api.post(f"/v1/approvals/{proposal['id']}/deny", {}).expect(200)
+    assert entry("approval.pending")["object_id"] == proposal["id"]
+    assert entry("approval.denied")["key_id"] == "admin"
+
+    probe(sandbox, burst="[dns(f'host{number}.example.com') for number in range(100)]")
+    assert entry("violation.denied_burst")["detail"] == {"reaction": "record"}
 
 
 def test_a_tenant_sees_nothing_of_others_or_of_its_names_last_holder(api, tenant):
