@@ -72,7 +72,7 @@ def test_a_backup_that_fails_leaves_nothing_and_a_bad_one_restores_nothing(
     own_daemon.stop()
     small = scratch / "small"
     small.mkdir()
-    mounts = f"mount -t tmpfs -o size=64m tmpfs {small}"
+    mounts = f"mount -t tmpfs -o size=64m,mode=755 tmpfs {small}"
     arguments = ["--config", own_daemon.config]
     cli("backup", small, *arguments, mounts=mounts).refusal("No space left")
     cli("backup", backup, "--state-dir", small).refusal("layout.json")

@@ -16,7 +16,8 @@ TABLE = (Path(__file__).parents[2] / "docs/limits.md").read_text()
 
 
 def limit(constant):
-    amount, unit = re.search(rf"\| ([\d,]+)( KiB)?[^|]*\| `{constant}` \|", TABLE).groups()
+    row = rf"\| ([\d,]+)( KiB)?[^|]*\|[^|]*\| `{constant}` \|"
+    amount, unit = re.search(row, TABLE).groups()
     return int(amount.replace(",", "")) * (tier.KIB if unit else 1)
 
 
