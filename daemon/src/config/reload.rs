@@ -27,7 +27,7 @@ reloadable! {
     agent_timeout_seconds,
     defaults.ttl_seconds,
     capacity.wait_seconds,
-    retention.paused_seconds,
+    retention,
     approvals.timeout_seconds,
     audit,
     log,

@@ -49,7 +49,7 @@ fn the_table_of_limits_equals_the_constants() {
     let mut wrong = Vec::new();
     for row in page.lines().filter(|line| line.ends_with("` |")) {
         let cells: Vec<_> = row.split('|').map(str::trim).collect();
-        let [.., stated, constant, _] = cells[..] else { panic!("{row}") };
+        let [.., stated, _, constant, _] = cells[..] else { panic!("{row}") };
         let constant = constant.trim_matches('`');
         let actual = match constant.split_once(' ') {
             None => unlisted.remove(constant).map(evaluate),
