@@ -33,6 +33,7 @@ def run(daemon, tool, arguments):
     )
     # The quota answers with a 429 before the host would with a 503.
     api.request("PATCH", "/v1/tenants/default", {"quota": {"sandboxes": 8}}).expect(200)
+    api.post("/v1/tenants", {"name": "other"}).expect(201)
     api.create().destroy()
     command = [
         *(tool, "run", f"{api.url}/openapi.json", "--checks", ",".join(CHECKS)),

@@ -32,6 +32,11 @@ def before_call(_context, case, _options):
                 case.body[field] = min(case.body[field], 1)
         if case.path.endswith("/exec") and case.body.get("timeout_seconds") is None:
             case.body["timeout_seconds"] = 5
+    # A generated quota or ceiling on the caller's own tenant would refuse all that follows.
+    if case.path.startswith("/v1/tenants/") and case.method != "GET":
+        for name, value in (case.path_parameters or {}).items():
+            if value == "default":
+                case.path_parameters[name] = "other"
     if case.path.startswith("/v1/sandboxes/{id}") and case.path_parameters:
         if any(part in case.path for part in NOT_TO_A_REAL_SANDBOX):
             case.path_parameters["id"] = "0" * 32
