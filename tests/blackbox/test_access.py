@@ -192,7 +192,8 @@ def test_no_route_answers_a_key_without_its_scope(victim, routes, real):
 
 def test_no_route_shows_or_changes_what_another_tenant_has(api, victim, routes, real):
     with Tenant(api) as other:
-        for route in routes:
+        # Lists come first, since its audit log rightly shows the ids that it has itself sent.
+        for route in sorted(routes, key=lambda route: route.names_objects):
             status, text = learns_nothing(route, other.api, real)
             if route.scopes == set():
                 assert status == 403, (route.name, text)
