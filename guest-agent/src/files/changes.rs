@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use blastwall_protocol::guest::Reply;
-use rustix::fs::lgetxattr;
+use rustix::fs::lgetxattr_query;
 
 use super::collect::Collector;
 use super::{invalid, present, tree};
@@ -77,7 +77,7 @@ impl Changes {
     /// Whether a directory shows nothing of what the image has under the same name.
     fn replaces(&self, name: &Path) -> bool {
         let path = self.upper.join(name);
-        let has = |attribute: &str| lgetxattr(&path, attribute, &mut [0_u8; 0][..]).is_ok();
+        let has = |attribute: &str| lgetxattr_query(&path, attribute).is_ok();
         has("trusted.overlay.opaque") || has("trusted.overlay.redirect")
     }
 }

@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use blastwall_protocol::guest::Reply;
-use rustix::fs::{lgetxattr, llistxattr, major, minor};
+use rustix::fs::{lgetxattr, llistxattr, llistxattr_query, major, minor};
 use tar::EntryType;
 
 use super::entries::Describer;
@@ -127,8 +127,7 @@ impl<W: Write> Collector<W> {
 /// As the keys and values of a PAX header.
 fn attributes(path: &Path) -> io::Result<Vec<(String, Vec<u8>)>> {
     let mut found = Vec::new();
-    // An empty buffer asks for the size, which is nearly always 0.
-    if !matches!(llistxattr(path, &mut [0_u8; 0][..]), Ok(1..)) {
+    if !matches!(llistxattr_query(path), Ok(1..)) {
         return Ok(found);
     }
     let (mut names, mut value) = (vec![0_u8; XATTR_BYTES], vec![0_u8; XATTR_BYTES]);
