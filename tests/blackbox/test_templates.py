@@ -424,3 +424,15 @@ def test_an_operators_templates_are_pooled_and_survive_a_crash(own_daemon, regis
     own_daemon.start(templates={"build_timeout_seconds": 1})
     registry.flowing.clear()
     assert kind(failure(api, image=f"{registry.host}/team/app")) == ("timeout", "workload")
+
+
+@pytest.mark.heavy
+def test_a_private_daemon_builds_and_keeps_templates(own_daemon, unconfigured_cli, registry, image):
+    def private(*arguments):
+        env = {"BLASTWALL_VMM": tier.VMM, "BLASTWALL_STATE_DIR": own_daemon.state.path}
+        return unconfigured_cli(*arguments, env=env | {"BLASTWALL_CONFIG": own_daemon.config})
+
+    built = private("template", "build", "local", "--image", image)
+    assert built.text() == "local\n"
+    assert private("run", "--template", "local").text() == "image entry default\n"
+    assert private("template", "rm", "local").text() == "local\n"
