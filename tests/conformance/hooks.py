@@ -12,6 +12,8 @@ API = Api(os.environ["BLASTWALL_URL"], os.environ["BLASTWALL_API_KEY"])
 NOT_TO_A_REAL_SANDBOX = ("/files/watch", "/ports/")
 _turns = itertools.cycle([True, False])
 
+schemathesis.serializer.alias("application/x-tar", "application/octet-stream")
+
 
 def real_sandbox():
     """Earlier requests may have destroyed it, or given it a policy that holds commands."""
