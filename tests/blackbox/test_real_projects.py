@@ -20,7 +20,7 @@ PYTHON = """
     [[service]]
     name = "db"
     user = "postgres"
-    run = "exec /usr/lib/postgresql/*/bin/postgres -D /etc/postgresql/*/main"
+    run = "exec /usr/lib/postgresql/*/bin/postgres -D /etc/postgresql/*/main -k /tmp"
     ready = {{ run = "pg_isready -q -h 127.0.0.1", timeout_seconds = 240 }}
 
     [[step]]
