@@ -4,6 +4,7 @@ pub mod decisions;
 mod first_result;
 mod fork;
 mod transfer;
+mod warm_run;
 
 use std::time::Duration;
 
@@ -39,7 +40,7 @@ pub struct Sample {
 }
 
 pub fn all() -> Vec<Measure> {
-    [first_result::measures(), fork::measures(), transfer::measures()]
+    [first_result::measures(), fork::measures(), transfer::measures(), warm_run::measures()]
         .into_iter()
         .flatten()
         .collect()
