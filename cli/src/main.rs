@@ -18,6 +18,7 @@ mod plan;
 mod policy_file;
 mod private_daemon;
 mod process;
+mod rates;
 mod secret_value;
 #[cfg(feature = "daemon")]
 mod serve;

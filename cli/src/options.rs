@@ -11,6 +11,7 @@ use crate::console::note;
 use crate::failure::hinted;
 use crate::image::RegistryOptions;
 use crate::process::{self, DetachKey, Streams};
+use crate::rates::RateOptions;
 use crate::text_file;
 
 /// In the `base` template.
@@ -59,6 +60,8 @@ pub struct SandboxOptions {
     /// Label the sandbox (repeatable)
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = label)]
     label: Vec<Pair>,
+    #[command(flatten)]
+    rates: RateOptions,
 }
 
 impl SandboxOptions {
@@ -70,6 +73,7 @@ impl SandboxOptions {
             vcpus: self.vcpus,
             memory_mib: self.memory,
             disk_mib: self.disk,
+            rates: self.rates.into(),
             labels: self.label.into_iter().collect(),
             ..CreateSandbox::default()
         }

@@ -178,9 +178,8 @@ fn describe(kind: EventKind) -> String {
             format!("{} ({}): {detail}", wire_name(kind), wire_name(reaction))
         }
         EventKind::Dropped { count } => format!("{count} events were not kept"),
-        EventKind::Paused | EventKind::Resumed | EventKind::Keepalive | EventKind::Unknown => {
-            String::new()
-        }
+        EventKind::Paused { reason } => reason.map(wire_name).unwrap_or_default(),
+        EventKind::Resumed | EventKind::Keepalive | EventKind::Unknown => String::new(),
     }
 }
 

@@ -48,6 +48,7 @@ fn print(sandbox: Sandbox) -> Result<()> {
         ("vCPUs", sandbox.vcpus.to_string()),
         ("Memory", format!("{} MiB", sandbox.memory_mib)),
         ("Disk", format!("{} MiB", sandbox.disk_mib)),
+        ("Rates", crate::rates::show(sandbox.rates)),
         ("Created", time(sandbox.created_at)),
         ("Expires", sandbox.expires_at.filter(|_| ended.is_none()).map(time).unwrap_or_default()),
         ("On expiry", wire_name(sandbox.on_expiry)),

@@ -1,6 +1,7 @@
 //! The daemon's configuration: flags over variables over the file over the defaults.
 
 mod audit;
+mod capacity;
 mod file;
 mod reload;
 mod runs;
@@ -8,6 +9,7 @@ mod templates;
 mod tls;
 
 pub use audit::*;
+pub use capacity::Capacity;
 pub use file::{DEFAULT_FILE, File};
 pub(crate) use reload::{changed_keys, is_reloadable};
 pub use runs::*;
@@ -125,16 +127,6 @@ pub struct Shape {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Capacity {
-    pub sandboxes: u32,
-    /// Default: nine tenths of the host's.
-    pub memory_mib: Option<u32>,
-    pub queue: u32,
-    pub wait_seconds: u64,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
 pub struct Retention {
     pub ended_seconds: u64,
     pub paused_seconds: Option<u64>,
@@ -206,12 +198,6 @@ impl Default for Shapes {
             memory_mib: vec![256, 512, 1024, 2048, 4096, 8192, 16384],
             max_disk_mib: 262_144,
         }
-    }
-}
-
-impl Default for Capacity {
-    fn default() -> Self {
-        Self { sandboxes: 1024, memory_mib: None, queue: 256, wait_seconds: 30 }
     }
 }
 
@@ -335,6 +321,7 @@ impl Config {
         }
         self.allowed_origins()?;
         self.tls.as_ref().map_or(Ok(()), Tls::check)?;
+        self.capacity.check()?;
         self.templates.check()?;
         self.runs.check()?;
         audit::check(self)?;

@@ -17,6 +17,7 @@ mod ledger;
 mod name;
 mod opening;
 mod oversight;
+mod pace;
 mod parent;
 mod permit;
 pub mod policy;

@@ -3,6 +3,7 @@
 //! A socket is reset when dropped, unless it was closed gently. So a connection that is refused, cut
 //! or broken never looks complete, and nothing that was queued on it is sent afterwards.
 
+use std::future::poll_fn;
 use std::io;
 use std::net::Shutdown;
 use std::pin::Pin;
@@ -16,11 +17,15 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::task::coop;
 
+use super::pace::Pace;
 use super::ticket::Ticket;
 
 const BUFFER_BYTES: usize = 64 * 1024;
 /// A quiet connection may live for ever, but only while both ends still exist.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
+
+const READS: usize = 0;
+const WRITES: usize = 1;
 
 /// A socket that can be read and written at once.
 #[derive(Clone)]
@@ -28,6 +33,8 @@ pub struct Peer {
     socket: Arc<TcpStream>,
     /// On the guest's side, where bytes are counted.
     ticket: Option<Arc<Ticket>>,
+    /// Likewise, if the sandbox has a rate.
+    paces: Option<Arc<[Pace; 2]>>,
 }
 
 impl Peer {
@@ -36,19 +43,25 @@ impl Peer {
         options.set_linger(Some(Duration::ZERO))?;
         options.set_tcp_keepalive(&KEEPALIVE)?;
         socket.set_nodelay(true)?;
-        Ok(Peer { socket: Arc::new(socket), ticket: None })
+        Ok(Peer { socket: Arc::new(socket), ticket: None, paces: None })
     }
 
     pub fn counted_for(self, ticket: Arc<Ticket>) -> Peer {
-        Peer { ticket: Some(ticket), ..self }
+        Peer { paces: ticket.session.paces(), ticket: Some(ticket), ..self }
+    }
+
+    fn poll_rested(&self, cx: &mut Context<'_>, direction: usize) -> Poll<()> {
+        self.paces.as_ref().map_or(Poll::Ready(()), |paces| paces[direction].poll_rested(cx))
     }
 
     fn count_read(&self, bytes: usize) {
         self.ticket.iter().for_each(|ticket| ticket.count_sent(bytes));
+        self.paces.iter().for_each(|paces| paces[READS].pay(bytes));
     }
 
     fn count_written(&self, bytes: usize) -> usize {
         self.ticket.iter().for_each(|ticket| ticket.count_received(bytes));
+        self.paces.iter().for_each(|paces| paces[WRITES].pay(bytes));
         bytes
     }
 
@@ -80,6 +93,7 @@ impl Peer {
     /// The next bytes, or none at the end. The buffer exists only once there is something to read.
     pub async fn read(&self) -> io::Result<Vec<u8>> {
         coop::consume_budget().await;
+        poll_fn(|cx| self.poll_rested(cx, READS)).await;
         loop {
             self.socket.readable().await?;
             let mut buffer = Vec::with_capacity(BUFFER_BYTES);
@@ -92,6 +106,7 @@ impl Peer {
 
     pub async fn write(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
+            poll_fn(|cx| self.poll_rested(cx, WRITES)).await;
             self.socket.writable().await?;
             match self.socket.try_write(bytes) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
@@ -167,6 +182,7 @@ impl AsyncRead for Stream {
             self.unread.advance(length);
             return Poll::Ready(Ok(()));
         }
+        ready!(self.peer.poll_rested(cx, READS));
         loop {
             ready!(self.peer.socket.poll_read_ready(cx))?;
             match self.peer.socket.try_read_buf(buffer) {
@@ -191,6 +207,7 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         slices: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        ready!(self.peer.poll_rested(cx, WRITES));
         loop {
             ready!(self.peer.socket.poll_write_ready(cx))?;
             match self.peer.socket.try_write_vectored(slices) {

@@ -2,8 +2,8 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use blastwall_protocol::rest::{BlockedProtocol, BlockedReason};
 use parking_lot::Mutex;
@@ -15,6 +15,7 @@ use super::http::Allowance;
 use super::leaves::Leaves;
 use super::ledger::{Breach, Ledger};
 use super::name::{Host, Name};
+use super::pace::Budget;
 use super::permit::Denial;
 use super::policy::Lookup;
 use super::policy::{Layers, Refusal};
@@ -32,6 +33,8 @@ pub struct Session {
     pub(super) watchers: Watchers,
     pub(super) leaves: Leaves,
     pub(super) allowance: Allowance,
+    /// From the guest and to it, if its rate is limited.
+    pub(super) budgets: OnceLock<[Arc<Budget>; 2]>,
     names: Mutex<Names>,
     moved: AtomicU64,
     suspended: AtomicBool,
@@ -54,6 +57,7 @@ impl Session {
             watchers: Watchers::default(),
             leaves: Leaves::default(),
             allowance: Allowance::default(),
+            budgets: OnceLock::new(),
             names: Mutex::new(names),
             moved: AtomicU64::new(0),
             suspended: AtomicBool::new(false),

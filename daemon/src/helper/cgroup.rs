@@ -73,6 +73,18 @@ impl Cgroups {
         Ok(())
     }
 
+    /// Never raises what `limit` has allowed.
+    pub fn throttle(&self, machine: Id, cpu_percent: u64) -> anyhow::Result<()> {
+        let dir = self.path(machine).filter(|_| self.limiting);
+        let file =
+            dir.context("the machine has no cgroup with the cpu controller")?.join("cpu.max");
+        let allowed = fs::read_to_string(&file).context("cannot read cpu.max")?;
+        let allowed = allowed.split(' ').next().and_then(|quota| quota.parse().ok());
+        let asked = cpu_percent.saturating_mul(u64::from(CPU_PERIOD_MICROS) / 100);
+        let quota = asked.min(allowed.unwrap_or(asked));
+        fs::write(file, format!("{quota} {CPU_PERIOD_MICROS}")).context("cannot set cpu.max")
+    }
+
     /// Kills whatever is left in the cgroup, and removes it.
     pub fn destroy(&self, machine: Id) -> anyhow::Result<()> {
         let Some(dir) = self.path(machine) else { return Ok(()) };

@@ -34,6 +34,8 @@ pub fn launch(
         VmmKind::Qemu => qemu(command(Path::new("./qemu"))?, jail, cgroups, build, args)?,
     };
     let process = Process::of(pid)?;
+    // If memory runs out sooner than sandboxes can be paused, the kernel ends one and not the daemon.
+    fs::write(format!("/proc/{pid}/oom_score_adj"), "1000").context("cannot set oom_score_adj")?;
 
     if cgroups.path(jail.id).is_some() {
         // The jailer says nothing when it applies no cgroup.

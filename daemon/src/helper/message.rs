@@ -26,6 +26,8 @@ pub enum Request {
     Prepare { machine: Id, kind: VmmKind },
     /// Links files into the jail, and sets the cgroup's limits.
     Equip { machine: Id, files: Vec<Share>, limits: Option<Shape> },
+    /// Lowers the cgroup's limit on CPU time.
+    Throttle { machine: Id, cpu_percent: u64 },
     /// Starts the VMM, with the descriptor sent along as its output. Only QEMU takes `args`. → pidfd
     Launch { machine: Id, build: Name, args: Vec<String> },
     /// Connects to a socket in the jail, once the VMM listens on it. → the connection
@@ -52,6 +54,7 @@ impl Request {
         match self {
             Self::Prepare { machine, .. }
             | Self::Equip { machine, .. }
+            | Self::Throttle { machine, .. }
             | Self::Launch { machine, .. }
             | Self::Memory { machine }
             | Self::Account { machine }

@@ -115,6 +115,9 @@ impl Server {
                 }
                 Ok(vec![])
             }
+            Request::Throttle { machine, cpu_percent } => {
+                self.cgroups.throttle(self.jail(machine)?.id, cpu_percent).map(|()| vec![])
+            }
             Request::Launch { machine, build, args } => {
                 let build = self.layout.vmm_builds().join(build.as_str());
                 let output = with.context("no descriptor for the VMM's output")?;

@@ -20,7 +20,7 @@ impl Journal {
                 audit.count(&self.tenant, Used { sandboxes_started: 1, ..Used::default() });
                 entry("sandbox.created", json!({"template": template, "snapshot_id": snapshot_id}))
             }
-            EventKind::Paused => entry("sandbox.paused", json!({})),
+            EventKind::Paused { reason } => entry("sandbox.paused", json!({"reason": reason})),
             EventKind::Resumed => entry("sandbox.resumed", json!({})),
             EventKind::RolledBack { snapshot_id } => {
                 entry("sandbox.rolled_back", json!({"snapshot_id": snapshot_id}))

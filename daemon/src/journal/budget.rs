@@ -54,7 +54,9 @@ impl Class {
             Approval { .. } => Self::Approval,
             Violation(_) => Self::Violation,
             Dropped { .. } => Self::Dropped,
-            Created { .. } | Paused | Resumed | RolledBack { .. } | Ended { .. } => Self::Lifecycle,
+            Created { .. } | Paused { .. } | Resumed | RolledBack { .. } | Ended { .. } => {
+                Self::Lifecycle
+            }
             PolicyChanged { .. } | Keepalive | Unknown => Self::Lifecycle,
         }
     }

@@ -7,14 +7,18 @@ mod account;
 mod capture;
 mod console;
 mod foreground;
+mod rates;
 mod slot;
 mod start;
+mod turns;
 
 pub use capture::{Capture, Keep};
 #[doc(hidden)]
 pub use console::explain as explain_console;
 pub use foreground::{Busy, Foreground};
+pub use rates::{Past, can_limit_cpu};
 pub use start::{Adopted, Boot, Disk, Restore};
+pub use turns::for_tenant;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
@@ -24,10 +28,10 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, ensure};
 use blastwall_protocol::guest::{self, Client, Control, Ending, Frame, Program, Reply, Request};
 use blastwall_protocol::rest::{EndReason, ViolationKind};
-use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
 use self::slot::{Slot, Spares};
+use self::turns::Turns;
 use crate::config::VmmKind;
 use crate::egress::Session;
 use crate::helper::{self, Helper, Name};
@@ -50,8 +54,7 @@ pub struct Machines {
     hosts: HashMap<&'static str, String>,
     diffs_work: bool,
     spares: Spares,
-    /// A burst finishes sooner in order than with every guest starting at once.
-    starting: Semaphore,
+    starting: Turns,
     teardowns: TaskTracker,
 }
 
@@ -83,7 +86,7 @@ impl Machines {
             builds: builds.into_iter().collect(),
             foreground: Foreground::default(),
             spares: Spares::default(),
-            starting: Semaphore::new(crate::host::cores() * 2),
+            starting: Turns::new(crate::host::cores() * 2),
             teardowns: TaskTracker::new(),
             platform,
             blobs,

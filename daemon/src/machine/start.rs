@@ -64,7 +64,7 @@ impl Machines {
             "the snapshot is from a newer release of Blastwall"
         );
         self.blobs.verify(manifest.blobs())?;
-        let _turn = self.starting.acquire().await?;
+        let _turn = self.starting.take().await?;
         let slot = self.slot(&manifest.platform.vmm).await?;
         copy_disk(&slot, self.blobs.path(&manifest.disk)).await?;
         let GuestImage { root, modules, .. } = &manifest.guest;

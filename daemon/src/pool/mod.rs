@@ -5,7 +5,7 @@
 mod capacity;
 mod shelf;
 
-pub use capacity::{Capacity, NoRoom, Room};
+pub use capacity::{Capacity, NoRoom, Pressure, Room, Size};
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -22,6 +22,7 @@ use crate::store::DEFAULT_TENANT;
 use crate::template::{self, Fault, Templates, Variant};
 
 pub struct Pool {
+    pub capacity: Arc<Capacity>,
     machines: Arc<Machines>,
     templates: Arc<Templates>,
     /// By the name of a built-in template, or of one of the default tenant's.
@@ -48,6 +49,7 @@ impl Pool {
             shelves.insert(name.clone(), Arc::new(Shelf::new(name, shape, pool.bounds())));
         }
         Ok(Arc::new(Self {
+            capacity: Capacity::of_host(config)?,
             machines,
             templates,
             shelves,
@@ -82,6 +84,11 @@ impl Pool {
     async fn restore(&self, variant: &Variant) -> Result<Fresh, Fault> {
         let (machine, snapshot) = self.templates.clone_of(variant, None).await?;
         Ok(Fresh { machine, snapshot })
+    }
+
+    /// Lets go of the idle machines for their memory's sake, and says whether there were any.
+    pub fn give_way(&self) -> bool {
+        self.shelves.values().map(|shelf| shelf.empty()).sum::<usize>() > 0
     }
 
     /// Stops refilling, and lets go of the idle machines.

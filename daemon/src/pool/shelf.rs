@@ -80,6 +80,13 @@ impl Shelf {
         fresh
     }
 
+    /// Gives the number of machines that it had.
+    pub fn empty(&self) -> usize {
+        let count = self.change(|stock| std::mem::take(&mut stock.idle)).len();
+        self.taken.notify_one();
+        count
+    }
+
     fn wanted(&self) -> usize {
         self.change(|stock| match stock.variant {
             Some(_) => stock.target.saturating_sub(stock.idle.len()),
@@ -145,6 +152,9 @@ impl Shelf {
     }
 
     async fn add(&self, pool: &Pool, variant: &Variant) -> Result<(), Fault> {
+        if !pool.capacity.has_spare() {
+            return Err(Fault::Host(anyhow::anyhow!("the host is short of memory or disk")));
+        }
         let fresh = pool.restore(variant).await?;
         startup::warm(&fresh.machine, &fresh.snapshot.template).await?;
         self.change(|stock| stock.idle.push_back(fresh));

@@ -54,6 +54,10 @@ impl Activity {
         self.0.send_modify(|counts| counts.last_use = Instant::now());
     }
 
+    pub fn is_held(&self) -> bool {
+        self.0.borrow().holds > 0
+    }
+
     pub fn idle_for(&self) -> Duration {
         let counts = self.0.borrow();
         if counts.holds > 0 { Duration::ZERO } else { counts.last_use.elapsed() }

@@ -17,7 +17,7 @@ use super::{Caller, Error, Idempotency, Result, Scope, Service, check, process, 
 use crate::config::Shape;
 use crate::fault;
 use crate::id::Id;
-use crate::machine::Restore;
+use crate::machine::{Past, Restore, for_tenant};
 use crate::metrics::{METRICS, label};
 use crate::pool::Fresh;
 use crate::store::{Deadline, ProcessRecord, RECORD_VERSION, SandboxRecord, Settings};
@@ -75,7 +75,7 @@ impl Service {
                 self.snapshot_origin(caller, reference, &request, &mut settings).await?
             }
         };
-        let room = self.admit(&account, id, shape, wait).await?;
+        let room = self.admit(&account, id, (shape, disk_mib), wait).await?;
         // Again, since the key or a secret may have gone while it queued.
         caller.check()?;
         self.authorise(caller, &settings.policy, &Policy::default())?;
@@ -85,7 +85,7 @@ impl Service {
             let (revived, snapshot_id, processes) = match origin {
                 Origin::Template(variant) => {
                     let (Fresh { machine, snapshot }, started_from) =
-                        this.pool.take(&variant).await?;
+                        for_tenant(tenant.clone(), this.pool.take(&variant)).await?;
                     (
                         Revived { machine, origin: snapshot, started_from, boot_reason: None },
                         None,
@@ -93,12 +93,15 @@ impl Service {
                     )
                 }
                 Origin::Snapshot(id, source) => {
-                    (this.revive(&source, Restore::Clone, boot).await?, Some(id), source.processes)
+                    let revived = this.revive(&source, Restore::Clone, boot);
+                    (for_tenant(tenant.clone(), revived).await?, Some(id), source.processes)
                 }
             };
             if disk_mib > revived.origin.disk_mib() {
                 revived.machine.grow_disk(disk_mib).await?;
             }
+            let past = if snapshot_id.is_some() { Past::Sandbox } else { Past::Template };
+            revived.machine.limit(settings.rates, past).await?;
             let newborn =
                 Newborn { id, tenant, settings, policy, room, revived, disk_mib, snapshot_id };
             let sandbox = this.register(newborn, &processes).await?;
@@ -126,6 +129,7 @@ impl Service {
             policy,
             ceilings: caller.ceilings.to_vec(),
             work: caller.work,
+            rates: self.rates(request.rates)?,
         })
     }
 

@@ -155,7 +155,8 @@ impl From<NoRoom> for Error {
     fn from(error: NoRoom) -> Self {
         match error {
             NoRoom::Ever { .. } => Self::Invalid(error.to_string()),
-            _ => Self::HostFull(error),
+            NoRoom::DiskReserve(_) => Self::HostDiskFull(error.into()),
+            NoRoom::QueueFull | NoRoom::TimedOut(..) => Self::HostFull(error),
         }
     }
 }

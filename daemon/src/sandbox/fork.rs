@@ -7,7 +7,7 @@ use futures::future::join_all;
 
 use super::create::Newborn;
 use super::{Caller, Error, Idempotency, Result, Scope, Service, check};
-use crate::machine::Restore;
+use crate::machine::{Past, Restore, for_tenant};
 use crate::store::Settings;
 use crate::{fault, limits};
 
@@ -67,12 +67,15 @@ impl Service {
                 if let Some(made) = made {
                     return Ok(made);
                 }
+                let size = (source.snapshot.shape, source.snapshot.disk_mib());
                 let room = tokio::select! {
                     biased;
                     error = caller.lapsed() => return Err(error),
-                    room = this.admit(&parent.account, id, source.snapshot.shape, wait) => room?,
+                    room = this.admit(&parent.account, id, size, wait) => room?,
                 };
-                let revived = this.revive(&source, Restore::Clone, false).await?;
+                let revived = this.revive(&source, Restore::Clone, false);
+                let revived = for_tenant(parent.tenant.clone(), revived).await?;
+                revived.machine.limit(settings.rates, Past::Sandbox).await?;
                 let (tenant, policy, disk_mib) =
                     (parent.tenant.clone(), policy.clone(), source.snapshot.disk_mib());
                 let newborn = Newborn {

@@ -102,16 +102,16 @@ impl Sandbox {
     /// Waits for room to run in, unless the sandbox has it, gets it meanwhile, or ends.
     pub async fn queue_for_room(&self, wait: Wait) -> Result<Option<Room>> {
         let mut record = self.record.subscribe();
-        let (shape, is_work) = {
+        let (size, is_work) = {
             let record = record.borrow();
-            (record.shape, record.settings.work.is_some())
+            ((record.shape, record.disk_mib), record.settings.work.is_some())
         };
         let room = async {
             // Runs and builds that are under way go on.
             if !is_work && self.service.draining.load(Ordering::Relaxed) {
                 return Err(Error::Draining);
             }
-            self.service.admit(&self.account, self.id, shape, wait).await
+            self.service.admit(&self.account, self.id, size, wait).await
         };
         let needless = async {
             let lacks_room = |state| matches!(state, State::Pausing | State::Paused);

@@ -20,7 +20,7 @@ use super::state::{Request, Verdict, decide};
 use super::watchdog::{self, Alarm};
 use super::{Caller, Result, Service, deadline};
 use crate::fault;
-use crate::machine::{Halt, Machine};
+use crate::machine::{Halt, Machine, for_tenant};
 use crate::metrics::{METRICS, label};
 use crate::snapshot::Pinned;
 use crate::store::{ProcessRecord, SandboxRecord};
@@ -59,7 +59,7 @@ impl Owner {
         }
         while self.record().state != State::Ended {
             match self.next_event(&mut mailbox).await {
-                Event::Job(job) => job(&mut self).await,
+                Event::Job(job) => for_tenant(self.sandbox.tenant.clone(), job(&mut self)).await,
                 Event::Halted(halt) => self.halted(halt).await,
                 Event::Alarm(Alarm::Unresponsive) => {
                     let detail =
@@ -151,9 +151,10 @@ impl Owner {
     pub async fn room(&self, brought: Option<Room>) -> Result<Room> {
         let Sandbox { account, id, .. } = &*self.sandbox;
         account.terms().need_active()?;
+        let size = (self.origin.shape, self.sandbox.record.borrow().disk_mib);
         match brought {
             Some(room) => Ok(room),
-            None => self.service.admit(account, *id, self.origin.shape, Wait::default()).await,
+            None => self.service.admit(account, *id, size, Wait::default()).await,
         }
     }
 

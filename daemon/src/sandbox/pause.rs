@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use blastwall_protocol::rest::{self, EventKind, State};
+use blastwall_protocol::rest::{self, EventKind, PauseReason, State};
 use chrono::{DateTime, Utc};
 
 use super::owner::Owner;
@@ -20,13 +20,15 @@ use crate::store::SandboxRecord;
 
 /// How long a pause waits for uploads and downloads before it cuts them.
 const TRANSFER_PATIENCE: Duration = Duration::from_secs(30);
+/// The same, when the host is running out of memory.
+const URGENT_TRANSFER_PATIENCE: Duration = Duration::from_secs(2);
 
 impl Service {
     /// An operator's pause, as for a drain, is not held to the storage quota.
     pub async fn pause(&self, caller: &Caller, id: &str) -> Result<rest::Sandbox> {
         caller.need_within(Scope::Sandboxes)?;
         let within_quota = !caller.has(Scope::Operator);
-        self.change(caller, id, move |owner| Box::pin(owner.pause_if(within_quota))).await
+        self.change(caller, id, move |owner| Box::pin(owner.pause_if(within_quota, None))).await
     }
 
     pub async fn resume(
@@ -45,10 +47,16 @@ impl Service {
 impl Owner {
     /// For a pause that no tenant asked for. It exceeds the storage quota sooner than lose work.
     pub async fn pause(&mut self) -> Result<()> {
-        self.pause_if(false).await
+        self.pause_if(false, None).await
     }
 
-    async fn pause_if(&mut self, within_quota: bool) -> Result<()> {
+    /// Says whether it was running. One that was paused already must not be woken for it later.
+    pub async fn pause_for_memory(&mut self) -> Result<bool> {
+        let was_running = self.running.is_some();
+        self.pause_if(false, Some(PauseReason::HostMemory)).await.map(|()| was_running)
+    }
+
+    async fn pause_if(&mut self, within_quota: bool, reason: Option<PauseReason>) -> Result<()> {
         let Some(pausing) = self.admit(Request::Pause)? else { return Ok(()) };
         if within_quota {
             self.sandbox.account.meter.holds(1)?;
@@ -58,10 +66,11 @@ impl Owner {
         // A guest that is paused for a violation must not gain time by stalling a transfer.
         if self.sandbox.may_wake().is_ok() {
             let transfers = self.sandbox.activity.transfers_done();
-            tokio::time::timeout(TRANSFER_PATIENCE, transfers).await.ok();
+            let patience = reason.map_or(TRANSFER_PATIENCE, |_| URGENT_TRANSFER_PATIENCE);
+            tokio::time::timeout(patience, transfers).await.ok();
         }
         self.sandbox.measure().await;
-        if let Err(error) = self.save_and_record(pausing, began, within_quota).await {
+        if let Err(error) = self.save_and_record(pausing, began, within_quota, reason).await {
             self.announce(settle(pausing, false)).await;
             self.sandbox.agent.send_replace(agent);
             self.watch();
@@ -80,6 +89,7 @@ impl Owner {
         pausing: State,
         began: DateTime<Utc>,
         within_quota: bool,
+        reason: Option<PauseReason>,
     ) -> Result<()> {
         let snapshot = self.capture(Keep::Frozen).await?;
         let before = self.record();
@@ -103,7 +113,7 @@ impl Owner {
             self.machine()?.thaw().await?;
             return Err(error);
         }
-        self.sandbox.journal.record(EventKind::Paused);
+        self.sandbox.journal.record(EventKind::Paused { reason });
         self.origin = snapshot;
         Ok(())
     }
@@ -122,6 +132,7 @@ impl Owner {
         let resumed = async {
             let source = Source { snapshot: self.origin.clone(), processes: Vec::new() };
             let revived = service.revive(&source, Restore::Resume, boot).await?;
+            self.limit(&revived.machine).await?;
             let mut record = self.record();
             record.state = settle(resuming, true);
             let replaced = revived.boot_reason.is_some();

@@ -18,6 +18,7 @@ use crate::store::SandboxRecord;
 impl Service {
     /// Returns once every sandbox can be found. Requests to one wait until its guest has answered.
     pub async fn recover(self: &Arc<Self>) -> anyhow::Result<()> {
+        self.check_operators_rates()?;
         self.load_tenants().await?;
         let (mut machines, mut owners) = (HashSet::new(), Vec::new());
         self.store.all_secrets().await?.into_iter().for_each(|record| self.secrets.put(record));
@@ -41,26 +42,28 @@ impl Service {
                     self.audit.meter_adopted(&record);
                 }
             }
-            let cut_short = record.state != settle(record.state, false);
-            record.state = settle(record.state, false);
+            let state = settle(record.state, false);
+            let rates = record.settings.rates.within(self.config.capacity.max_rates);
+            let changed = (state, rates) != (record.state, record.settings.rates);
+            (record.state, record.settings.rates) = (state, rates);
             let _journal = self.journals.take_up(&record).await?;
             let (owner, mailbox) =
                 self.assemble(record, self.machines.blobs.hold(origin), policy)?;
-            owners.push((owner, mailbox, adopted, cut_short));
+            owners.push((owner, mailbox, adopted, changed));
         }
         self.journals.complete_ended().await?;
         self.machines.sweep(&machines, builds).await?;
-        for (mut owner, mailbox, adopted, cut_short) in owners {
+        for (mut owner, mailbox, adopted, changed) in owners {
             process::take_up(self, &owner.sandbox).await?;
             self.enrol(&owner.sandbox);
             let record = owner.record();
             owner.count_storage(&record);
             approval::take_up(&owner.sandbox, approvals.remove(&record.id).unwrap_or_default())
                 .await;
-            if cut_short {
+            if changed {
                 owner.announce(record.state).await;
             }
-            let room = || self.occupy(&owner.sandbox.account, record.id, record.shape);
+            let room = || self.occupy(&owner.sandbox.account, &record);
             let adopted = adopted.map(|adopted| (adopted, room()));
             let lost = record.machine.filter(|_| adopted.is_none());
             let salvaged = match lost {
@@ -86,6 +89,7 @@ impl Service {
         for left_by_ended in approvals.into_values().flatten() {
             approval::withdraw_stored(self, left_by_ended).await;
         }
+        self.watch_memory();
         let this = self.clone();
         self.audit.meter_storage(move || this.storage_by_tenant());
         Ok(())
@@ -95,7 +99,13 @@ impl Service {
 impl Owner {
     async fn reconnect(&mut self, adopted: Adopted, room: Room) {
         match adopted.reconnect().await {
-            Ok(machine) => self.install(machine, room),
+            Ok(machine) => {
+                let limited = self.limit(&machine).await;
+                self.install(machine, room);
+                if let Err(error) = limited {
+                    self.stop_unlimited(error).await;
+                }
+            }
             Err(error) => {
                 self.end_for(EndReason::AgentUnresponsive, Some(format!("{error:#}"))).await
             }
@@ -145,7 +155,7 @@ impl Owner {
         .await?;
         self.origin = snapshot;
         self.sandbox.processes.replace(format!("the sandbox lost its memory: {why}")).await;
-        self.sandbox.journal.record(EventKind::Paused);
+        self.sandbox.journal.record(EventKind::Paused { reason: None });
         Ok(())
     }
 }

@@ -29,7 +29,7 @@ use crate::egress::Egress;
 use crate::id::Id;
 use crate::journal::Journals;
 use crate::machine::Machines;
-use crate::pool::{Capacity, Pool};
+use crate::pool::Pool;
 use crate::snapshot::Pinned;
 use crate::store::{SandboxRecord, Settings, Store};
 use crate::template::Templates;
@@ -58,7 +58,6 @@ pub struct Service {
     pub keys: Keys,
     pub(super) tenants: Tenants,
     pub(super) secrets: Shelf,
-    pub(super) capacity: Capacity,
     pub(super) in_flight: InFlight,
     pub(super) journals: Arc<Journals>,
     live: Mutex<HashMap<Id, Arc<Sandbox>>>,
@@ -116,7 +115,6 @@ impl Service {
         let tenants = Tenants::default();
         Arc::new(Self {
             current: Mutex::new(Arc::new(parts.config.clone())),
-            capacity: Capacity::new(&parts.config.capacity),
             journals: Journals::start_audited(parts.store.clone(), parts.audit.clone()),
             parts,
             keys: Keys::new(tenants.clone()),
@@ -183,6 +181,7 @@ impl Service {
             }
             session => session?,
         };
+        egress.limit_rate(record.settings.rates.network_bytes_per_second);
         let (mailbox, jobs) = mpsc::channel(16);
         let sandbox = Arc::new(Sandbox {
             service: self.clone(),

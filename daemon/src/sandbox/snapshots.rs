@@ -250,6 +250,7 @@ impl Owner {
         };
         let kind = if taken_from == sandbox.id { Restore::Resume } else { Restore::Clone };
         let revived = service.revive(&source, kind, false).await?;
+        self.limit(&revived.machine).await?;
         revived.describe(&mut record, true);
         if new_room.is_some() {
             sandbox.account.terms().begin_run(&mut record);

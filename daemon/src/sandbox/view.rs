@@ -24,6 +24,7 @@ pub fn sandbox(record: &SandboxRecord) -> rest::Sandbox {
         vcpus: record.shape.vcpus,
         memory_mib: record.shape.memory_mib,
         disk_mib: record.disk_mib,
+        rates: settings.rates,
         created_at: record.created_at,
         expires_at: match record.deadline {
             Deadline::At(time) => Some(time),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use blastwall_protocol::rest::{
-    Ended, Exit, Isolation, OnExpiry, Policy, StartedFrom, State, ViolationKind,
+    Ended, Exit, Isolation, OnExpiry, Policy, Rates, StartedFrom, State, ViolationKind,
 };
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
@@ -66,6 +66,8 @@ pub struct Settings {
     /// The run or build that it belongs to, which alone may use or change it.
     #[serde(default)]
     pub work: Option<Id>,
+    #[serde(default)]
+    pub rates: Rates,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use tokio::net::UnixStream;
 
-use super::{Driver, Jail, KERNEL_ARGS, Outcome, PATIENCE, SAVE_PATIENCE, file};
+use super::{DiskRates, Driver, Jail, KERNEL_ARGS, Outcome, PATIENCE, SAVE_PATIENCE, file};
 use crate::config::Shape;
 use crate::net;
 
@@ -102,6 +102,10 @@ impl Driver for Firecracker {
         true
     }
 
+    fn saves_disk_rates(&self) -> bool {
+        true
+    }
+
     fn stand_by<'a>(&self, jail: &'a Jail) -> Outcome<'a> {
         Box::pin(async move {
             jail.launch(Vec::new()).await?;
@@ -170,6 +174,16 @@ impl Driver for Firecracker {
     fn disk_grown<'a>(&self, jail: &'a Jail, _: u64) -> Outcome<'a> {
         Box::pin(async move {
             let body = json!({"drive_id": file::DISK, "path_on_host": file::DISK});
+            Api::of(jail).await?.patch(&format!("/drives/{}", file::DISK), body).await
+        })
+    }
+
+    fn limit_disk<'a>(&self, jail: &'a Jail, rates: DiskRates) -> Outcome<'a> {
+        Box::pin(async move {
+            // A bucket that is left out stays as it was, and one of size 0 is removed.
+            let bucket = |size: u64| json!({"size": size, "refill_time": 1000});
+            let (bandwidth, ops) = (bucket(rates.bytes_per_second), bucket(rates.ops_per_second));
+            let body = json!({"drive_id": file::DISK, "rate_limiter": {"bandwidth": bandwidth, "ops": ops}});
             Api::of(jail).await?.patch(&format!("/drives/{}", file::DISK), body).await
         })
     }

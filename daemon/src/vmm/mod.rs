@@ -38,6 +38,13 @@ const SAVE_PATIENCE: Duration = Duration::from_secs(900);
 
 pub type Outcome<'a> = BoxFuture<'a, anyhow::Result<()>>;
 
+/// For the writable disk. 0 is no limit, to both VMMs.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct DiskRates {
+    pub bytes_per_second: u64,
+    pub ops_per_second: u64,
+}
+
 pub trait Driver: Send + Sync {
     fn isolation(&self) -> Isolation;
     fn medium(&self) -> Medium;
@@ -45,6 +52,8 @@ pub trait Driver: Send + Sync {
     fn memory_file_mode(&self) -> u32;
     /// Whether a save holds only the pages changed since the save before it.
     fn forgets_saved_changes(&self) -> bool;
+    /// Whether a snapshot brings its disk's rates to whoever restores it.
+    fn saves_disk_rates(&self) -> bool;
 
     /// Does what can be done before it is known what the machine will run.
     fn stand_by<'a>(&self, jail: &'a Jail) -> Outcome<'a>;
@@ -59,6 +68,7 @@ pub trait Driver: Send + Sync {
     fn save<'a>(&self, jail: &'a Jail, whole: bool) -> Outcome<'a>;
     /// Tells the guest that its disk's file has grown to this size.
     fn disk_grown<'a>(&self, jail: &'a Jail, bytes: u64) -> Outcome<'a>;
+    fn limit_disk<'a>(&self, jail: &'a Jail, rates: DiskRates) -> Outcome<'a>;
 }
 
 pub fn driver(kind: VmmKind) -> &'static dyn Driver {

@@ -15,7 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::qmp::Qmp;
-use super::{Driver, Jail, KERNEL_ARGS, Outcome, file, private_pages};
+use super::{DiskRates, Driver, Jail, KERNEL_ARGS, Outcome, file, private_pages};
 use crate::config::Shape;
 use crate::helper::Request;
 use crate::sys;
@@ -107,6 +107,10 @@ impl Driver for Qemu {
         false
     }
 
+    fn saves_disk_rates(&self) -> bool {
+        false
+    }
+
     fn stand_by<'a>(&self, _: &'a Jail) -> Outcome<'a> {
         // QEMU takes its memory and disks on the command line, so it cannot start without them.
         Box::pin(async { Ok(()) })
@@ -158,5 +162,14 @@ impl Driver for Qemu {
 
     fn disk_grown<'a>(&self, jail: &'a Jail, bytes: u64) -> Outcome<'a> {
         execute(jail, "block_resize", json!({"device": file::DISK, "size": bytes}))
+    }
+
+    fn limit_disk<'a>(&self, jail: &'a Jail, rates: DiskRates) -> Outcome<'a> {
+        let arguments = json!({
+            "device": file::DISK,
+            "bps": rates.bytes_per_second, "bps_rd": 0, "bps_wr": 0,
+            "iops": rates.ops_per_second, "iops_rd": 0, "iops_wr": 0,
+        });
+        execute(jail, "block_set_io_throttle", arguments)
     }
 }

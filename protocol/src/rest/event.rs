@@ -26,7 +26,11 @@ pub enum EventKind {
         template: String,
         snapshot_id: Option<String>,
     },
-    Paused,
+    Paused {
+        /// Given when the host made the pause for its own sake.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        reason: Option<PauseReason>,
+    },
     Resumed,
     RolledBack {
         snapshot_id: String,
@@ -98,6 +102,15 @@ pub enum EventKind {
     },
     /// Sent to a follower after 15 seconds of silence, and never stored.
     Keepalive,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PauseReason {
+    /// The host ran short of memory.
+    HostMemory,
     #[serde(other)]
     Unknown,
 }

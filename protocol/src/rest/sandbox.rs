@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Policy, Problem, present};
+use super::{Policy, Problem, Rates, present};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -22,6 +22,9 @@ pub struct CreateSandbox {
     pub memory_mib: Option<u32>,
     /// Default: 10240.
     pub disk_mib: Option<u32>,
+    /// Default: the operator's, or else none.
+    #[serde(skip_serializing_if = "Rates::is_empty")]
+    pub rates: Rates,
     /// Default: 900. `null` means no deadline.
     #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub ttl_seconds: Option<Option<u64>>,
@@ -72,6 +75,8 @@ pub struct Sandbox {
     pub vcpus: u32,
     pub memory_mib: u32,
     pub disk_mib: u32,
+    #[serde(default)]
+    pub rates: Rates,
     pub created_at: DateTime<Utc>,
     /// `null` without a deadline, and while paused.
     pub expires_at: Option<DateTime<Utc>>,

@@ -31,7 +31,7 @@ impl Rig {
 async fn events_are_written_unasked_and_at_once_for_a_reader() {
     let rig = Rig::new().await;
     rig.wait_until_stored(1).await;
-    rig.journal.record(EventKind::Paused);
+    rig.journal.record(EventKind::Paused { reason: None });
     assert_eq!(types(&rig.events().await), "created paused");
     assert_eq!(rig.stored().await, 2);
 }
@@ -41,7 +41,7 @@ async fn pages_join_what_is_stored_to_what_is_not() {
     let rig = Rig::without_writer().await;
     for n in 0..6 {
         rig.journal.record(lookup(&format!("{n}.example.com")));
-        rig.journal.record(EventKind::Paused);
+        rig.journal.record(EventKind::Paused { reason: None });
         if n == 2 {
             rig.journals.write_due().await.unwrap();
         }
@@ -203,10 +203,13 @@ async fn a_forgotten_sandbox_takes_its_journal_along_and_fails_no_write() {
 async fn the_alarm_sounds_after_the_event_that_raises_it_and_may_record() {
     let rig = Rig::new().await;
     let journal = Arc::downgrade(&rig.journal);
-    rig.journal.on_violation(move |_, _| journal.upgrade().unwrap().record(EventKind::Paused));
+    rig.journal.on_violation(move |_, _| {
+        journal.upgrade().unwrap().record(EventKind::Paused { reason: None })
+    });
     (0..50).for_each(|n| rig.journal.record(lookup(&format!("h{n}.example.com"))));
     (0..2).for_each(|_| rig.journal.suspect(ViolationKind::AgentProtocol, String::new()));
     let events = rig.events().await;
-    let alarms = (0..events.len()).filter(|&at| events[at].kind == EventKind::Paused);
+    let alarms =
+        (0..events.len()).filter(|&at| events[at].kind == EventKind::Paused { reason: None });
     assert_eq!(alarms.collect::<Vec<_>>(), [21, 52]);
 }

@@ -31,7 +31,7 @@ async fn an_orderly_shutdown_loses_nothing_and_counts_go_on() {
 async fn ids_keep_their_order_when_the_clock_was_ahead_before_a_restart() {
     let mut rig = Rig::new().await;
     rig.journal.book.lock().ledger.last_event = "0fff0000000070008000000000000001".parse().ok();
-    rig.journal.record(EventKind::Paused);
+    rig.journal.record(EventKind::Paused { reason: None });
     rig.journals.shut_down().await;
     rig.restart().await;
     rig.journal.record(EventKind::Resumed);

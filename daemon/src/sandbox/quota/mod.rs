@@ -17,7 +17,7 @@ use super::tenants::Tenant;
 use super::{Error, Result, Service, check};
 use crate::config::Shape;
 use crate::id::Id;
-use crate::store::DEFAULT_TENANT;
+use crate::store::{DEFAULT_TENANT, SandboxRecord};
 use crate::{limits, pool};
 
 /// All that a running sandbox holds.
@@ -48,7 +48,7 @@ impl Service {
         &self,
         tenant: &Tenant,
         sandbox: Id,
-        shape: Shape,
+        (shape, disk_mib): (Shape, u32),
         wait: Wait,
     ) -> Result<Room> {
         let (terms, began) = (tenant.terms(), Instant::now());
@@ -59,7 +59,8 @@ impl Service {
         let mut room = std::pin::pin!(async {
             let _share = tenant.meter.take(sandbox, shape, wait.quota).await?;
             let left = wait.host.saturating_sub(Duration::from_secs(began.elapsed().as_secs()));
-            Ok(Room { _share, _host: self.capacity.admit(shape.memory_mib, left).await? })
+            let size = pool::Size { memory_mib: shape.memory_mib, disk_mib };
+            Ok(Room { _share, _host: self.pool.capacity.admit(&tenant.name, size, left).await? })
         });
         if let Some(outcome) = room.as_mut().now_or_never() {
             return outcome;
@@ -86,8 +87,9 @@ impl Service {
     }
 
     /// For a sandbox that already runs: it stays even if the limits have been lowered under it.
-    pub(super) fn occupy(&self, tenant: &Tenant, sandbox: Id, shape: Shape) -> Room {
-        let _share = tenant.meter.occupy(sandbox, shape);
-        Room { _share, _host: self.capacity.occupy(shape.memory_mib) }
+    pub(super) fn occupy(&self, tenant: &Tenant, record: &SandboxRecord) -> Room {
+        let _share = tenant.meter.occupy(record.id, record.shape);
+        let size = pool::Size { memory_mib: record.shape.memory_mib, disk_mib: record.disk_mib };
+        Room { _share, _host: self.pool.capacity.occupy(size) }
     }
 }
