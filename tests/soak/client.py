@@ -55,7 +55,7 @@ class Client:
         self._api, self._outages = api, outages
         self._snapshots = []
 
-    def call(self, method, path, body=None, *, status=200, timed=None, **query):
+    def call(self, method, path, body=None, /, *, status=200, timed=None, **query):
         headers = {"Idempotency-Key": uuid.uuid4().hex} if status == 201 else {}
 
         def attempt(repeat):

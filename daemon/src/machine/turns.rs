@@ -50,13 +50,13 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_start_does_not_wait_for_the_rest_of_another_tenants_burst() {
-        let (turns, order) = (Turns::new(2), Mutex::new(String::new()));
-        let start = async |tenant: char| {
+        let (turns, began) = (Turns::new(2), tokio::time::Instant::now());
+        let start = async || {
             let _turn = turns.take().await.unwrap();
-            order.lock().push(tenant);
             tokio::time::sleep(Duration::from_secs(1)).await;
+            began.elapsed().as_secs()
         };
-        join_all("aaaaaaaab".chars().map(|tenant| for_tenant(tenant.into(), start(tenant)))).await;
-        assert_eq!(*order.lock(), "aabaaaaaa");
+        let starts = "aaaaaaab".chars().map(|tenant| for_tenant(tenant.into(), start()));
+        assert_eq!(join_all(starts).await, [1, 1, 2, 3, 3, 4, 4, 2]);
     }
 }
