@@ -66,6 +66,11 @@ impl AuditFilter {
             .filter_map(|(column, value)| Some((column, value.as_ref()?)))
     }
 
+    /// A sandbox or an object has few entries, so its types are picked out as they are read.
+    fn has_narrow_subject(&self) -> bool {
+        self.sandbox.is_some() || self.object.is_some()
+    }
+
     fn statement(&self, ranges: &[Range], limit: u32) -> (String, Vec<String>) {
         let mut values = Vec::new();
         let mut bind = |value: &str| {
@@ -80,7 +85,7 @@ impl AuditFilter {
         for (column, value) in self.subjects().skip(1) {
             shared += &format!(" AND {column} || '' = {}", bind(value));
         }
-        if self.subjects().next().is_some() && !self.types.is_empty() {
+        if self.has_narrow_subject() && !self.types.is_empty() {
             let tests = self.types.iter().map(|pattern| match pattern {
                 TypePattern::Exact(name) => format!("type || '' = {}", bind(name)),
                 TypePattern::Prefix(it) => format!("substr(type, 1, {}) = {}", it.len(), bind(it)),
@@ -167,21 +172,26 @@ impl Store {
     }
 
     async fn audit_ranges(&self, filter: &AuditFilter) -> Result<Vec<Range>> {
-        let tenant: Range = filter.tenant.iter().map(|name| ("tenant", name.clone())).collect();
-        if let Some((column, value)) = filter.subjects().next() {
-            let tenants = match &filter.tenant {
-                Some(name) => vec![name.clone()],
-                None => self.distinct("tenant", &format!("{column} = $2"), value).await?,
-            };
-            let range = |name| vec![(column, value.clone()), ("tenant", name)];
-            return Ok(tenants.into_iter().map(range).collect());
-        }
-        if filter.types.is_empty() {
-            return Ok(vec![tenant]);
+        let ranges: Vec<Range> = match (filter.subjects().next(), &filter.tenant) {
+            (None, tenant) => vec![tenant.iter().map(|name| ("tenant", name.clone())).collect()],
+            (Some((column, value)), tenant) => {
+                let tenants = match tenant {
+                    Some(name) => vec![name.clone()],
+                    None => self.distinct("tenant", &format!("{column} = $2"), value).await?,
+                };
+                let range = |name| vec![(column, value.clone()), ("tenant", name)];
+                tenants.into_iter().map(range).collect()
+            }
+        };
+        if filter.types.is_empty() || filter.has_narrow_subject() {
+            return Ok(ranges);
         }
         let mut types = self.distinct("type", "type <> $2", "").await?;
         types.retain(|kind| filter.types.iter().any(|pattern| pattern.matches(kind)));
-        Ok(types.into_iter().map(|kind| [vec![("type", kind)], tenant.clone()].concat()).collect())
+        let by_type = |range: Range| {
+            types.iter().map(move |kind| [range.as_slice(), &[("type", kind.clone())]].concat())
+        };
+        Ok(ranges.into_iter().flat_map(by_type).collect())
     }
 
     /// Hops from each value to the next through an index, where `DISTINCT` would read all of it.
