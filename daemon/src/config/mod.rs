@@ -163,7 +163,7 @@ impl Default for Config {
             image_dir: None,
             vmm: VmmKind::Firecracker,
             on_shutdown: OnShutdown::Keep,
-            spare_slots: 2,
+            spare_slots: 24,
             agent_timeout_seconds: 120,
             firecracker: Firecracker::default(),
             qemu: Qemu::default(),

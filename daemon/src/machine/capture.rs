@@ -43,6 +43,9 @@ pub struct Capture<'a> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Keep {
     Running,
+    /// Runs on too, and the snapshot is not flushed, since it serves only machines that run from it.
+    /// After a power failure those come back from their own disks.
+    Forking,
     /// The machine stays frozen and the snapshot takes over its disk, with no copy. The caller
     /// must destroy the machine, or drop the snapshot and thaw it.
     Frozen,
@@ -57,7 +60,7 @@ impl Machines {
 
         let frozen = Instant::now();
         let mut outcome = self.save(machine, &capture, &drafts[0]).await;
-        let thaw_early = capture.keep == Keep::Running || outcome.is_err();
+        let thaw_early = capture.keep != Keep::Frozen || outcome.is_err();
         if thaw_early {
             let thawed = machine.driver().thaw(&machine.slot.jail).await;
             METRICS.frozen_seconds.observe(frozen.elapsed().as_secs_f64());
@@ -81,7 +84,7 @@ impl Machines {
     /// Refuses a snapshot that cannot fit before the guest is touched and the disk is filled.
     fn check_room(&self, machine: &Machine, capture: &Capture<'_>) -> anyhow::Result<()> {
         let dir = &machine.slot.jail.dir;
-        let disk = (capture.keep == Keep::Running).then(|| dir.join(file::DISK));
+        let disk = (capture.keep != Keep::Frozen).then(|| dir.join(file::DISK));
         let copied = capture.base.map(|base| self.blobs.path(base)).into_iter().chain(disk);
         let needed = HEADROOM_BYTES
             + copied.map(|path| path.metadata().map_or(0, |file| file.blocks() * 512)).sum::<u64>();
@@ -107,8 +110,9 @@ impl Machines {
     ) -> anyhow::Result<Pinned> {
         let (draft, blobs) = (self.blobs.draft("disk"), self.blobs.clone());
         fs::hard_link(self.disk_of(machine), &draft.path)?;
-        let seal =
-            move || draft.seal(DISK_MODE).and_then(|disk| blobs.sync().map(|()| (disk, draft)));
+        let seal = move || {
+            draft.seal(DISK_MODE).and_then(|disk| blobs.flush([&disk]).map(|()| (disk, draft)))
+        };
         let (disk, _pin) = spawn_blocking(seal).await??;
         Ok(self.blobs.hold(Manifest {
             disk,
@@ -142,7 +146,7 @@ impl Machines {
         fault::step("capture.saved")?;
         let (from, to, keep) = (slot.jail.dir.join(file::DISK), disk.path.clone(), capture.keep);
         let take_disk = move || match keep {
-            Keep::Running => sparse::copy(&from, &to).map(drop),
+            Keep::Running | Keep::Forking => sparse::copy(&from, &to).map(drop),
             Keep::Frozen => fs::hard_link(from, to),
         };
         spawn_blocking(take_disk).await?.context("cannot save the disk")?;
@@ -158,7 +162,7 @@ impl Machines {
     ) -> anyhow::Result<Pinned> {
         let (dir, blobs) = (machine.slot.jail.dir.clone(), self.blobs.clone());
         let base = capture.base.filter(|_| self.diffs_work).map(|base| blobs.path(base));
-        let memory_mode = machine.driver().memory_file_mode();
+        let (memory_mode, keep) = (machine.driver().memory_file_mode(), capture.keep);
         let flatten = move || {
             let [disk, memory, state] = &drafts;
             let changes = dir.join(file::SAVED_MEMORY);
@@ -170,7 +174,9 @@ impl Machines {
             }
             sparse::copy(&dir.join(file::SAVED_STATE), &state.path)?;
             let sealed = [disk.seal(DISK_MODE)?, memory.seal(memory_mode)?, state.seal(0o444)?];
-            blobs.sync()?;
+            if keep != Keep::Forking {
+                blobs.flush(&sealed)?;
+            }
             std::io::Result::Ok((sealed, drafts))
         };
         let ([disk, memory, state], _pins) =

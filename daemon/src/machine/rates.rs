@@ -8,13 +8,12 @@ use crate::helper::Request;
 use crate::host::checks::CONTROLLERS;
 use crate::vmm::DiskRates;
 
-/// Whose a machine's guest was before.
+/// The limits that may have come along in a machine's snapshot.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Past {
-    /// A template's, which has no limits.
-    Template,
-    /// A sandbox's, whose limits may have come along in the snapshot.
-    Sandbox,
+    /// A template has none, and a fork's source has the same.
+    NoStricter,
+    Unknown,
 }
 
 /// Always so under Firecracker, which does not start without these controllers.
@@ -37,7 +36,7 @@ impl Machine {
             bytes_per_second: rates.disk_bytes_per_second.unwrap_or(0),
             ops_per_second: rates.disk_ops_per_second.unwrap_or(0),
         };
-        if disk != DiskRates::default() || (past == Past::Sandbox && driver.saves_disk_rates()) {
+        if disk != DiskRates::default() || (past == Past::Unknown && driver.saves_disk_rates()) {
             driver.limit_disk(jail, disk).await.context("cannot limit the disk")?;
         }
         Ok(())

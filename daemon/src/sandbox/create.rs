@@ -100,7 +100,7 @@ impl Service {
             if disk_mib > revived.origin.disk_mib() {
                 revived.machine.grow_disk(disk_mib).await?;
             }
-            let past = if snapshot_id.is_some() { Past::Sandbox } else { Past::Template };
+            let past = if snapshot_id.is_some() { Past::Unknown } else { Past::NoStricter };
             revived.machine.limit(settings.rates, past).await?;
             let newborn =
                 Newborn { id, tenant, settings, policy, room, revived, disk_mib, snapshot_id };

@@ -7,7 +7,7 @@ use futures::future::join_all;
 
 use super::create::Newborn;
 use super::{Caller, Error, Idempotency, Result, Scope, Service, check};
-use crate::machine::{Past, Restore, for_tenant};
+use crate::machine::{Keep, Past, Restore, for_tenant};
 use crate::store::Settings;
 use crate::{fault, limits};
 
@@ -61,7 +61,7 @@ impl Service {
         self.detach(async move {
             // Whole, so that a repeat waits for this even after the caller has left.
             let reserved = reserved;
-            let source = parent.ask(|owner| Box::pin(owner.source())).await?;
+            let source = parent.ask(|owner| Box::pin(owner.source(Keep::Forking))).await?;
             fault::step("fork.captured").map_err(anyhow::Error::from)?;
             let make = async |((&id, settings), made): ((_, Settings), Option<rest::Sandbox>)| {
                 if let Some(made) = made {
@@ -75,7 +75,7 @@ impl Service {
                 };
                 let revived = this.revive(&source, Restore::Clone, false);
                 let revived = for_tenant(parent.tenant.clone(), revived).await?;
-                revived.machine.limit(settings.rates, Past::Sandbox).await?;
+                revived.machine.limit(settings.rates, Past::NoStricter).await?;
                 let (tenant, policy, disk_mib) =
                     (parent.tenant.clone(), policy.clone(), source.snapshot.disk_mib());
                 let newborn = Newborn {

@@ -32,7 +32,7 @@ impl Owner {
     /// For each machine after its first, before that machine is installed.
     pub async fn limit(&self, machine: &Machine) -> anyhow::Result<()> {
         let rates = self.sandbox.record.borrow().settings.rates;
-        machine.limit(rates, Past::Sandbox).await
+        machine.limit(rates, Past::Unknown).await
     }
 
     /// For an adopted guest that cannot be held to its rates. A pause keeps its work.

@@ -50,7 +50,7 @@ impl Service {
             let _reserved = reserved;
             let Settings { env, ceilings, .. } = sandbox.record.borrow().settings.clone();
             let Source { snapshot, processes } =
-                sandbox.ask(|owner| Box::pin(owner.source())).await?;
+                sandbox.ask(|owner| Box::pin(owner.source(Keep::Running))).await?;
             let (version, sandbox_id, created_at, manifest) =
                 (RECORD_VERSION, sandbox.id, Utc::now(), (*snapshot).clone());
             let record = SnapshotRecord {
@@ -200,7 +200,7 @@ impl Service {
 
 impl Owner {
     /// The sandbox as it is now. A paused one is already a snapshot, and is not woken.
-    pub async fn source(&mut self) -> Result<Source> {
+    pub async fn source(&mut self, keep: Keep) -> Result<Source> {
         self.admit(Request::Update)?;
         if self.running.is_none() {
             return Ok(Source {
@@ -211,7 +211,7 @@ impl Owner {
         // Those from before and after together cover every process that the frozen guest had.
         let witness = self.sandbox.processes.witness();
         let _awake = self.sandbox.activity.hold();
-        let snapshot = self.capture(Keep::Running).await;
+        let snapshot = self.capture(keep).await;
         self.watch();
         Ok(Source { snapshot: snapshot?, processes: witness.records() })
     }

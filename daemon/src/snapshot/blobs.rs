@@ -93,11 +93,12 @@ impl Blobs {
             file.sync_all()?;
             fs::rename(path, self.path(blob))?;
         }
-        self.sync()
+        self.flush([])
     }
 
-    /// Makes the names of sealed blobs outlast a power failure.
-    pub fn sync(&self) -> io::Result<()> {
+    /// Makes sealed blobs, and their names, outlast a power failure.
+    pub fn flush<'a>(&self, blobs: impl IntoIterator<Item = &'a Blob>) -> io::Result<()> {
+        blobs.into_iter().try_for_each(|blob| File::open(self.path(blob))?.sync_all())?;
         File::open(&self.dir)?.sync_all()
     }
 
@@ -164,11 +165,10 @@ impl Blobs {
 }
 
 impl Draft {
-    /// Makes the contents durable. The draft must be kept until a manifest holds the blob.
+    /// Ends the writing. The draft must be kept until a manifest holds the blob.
     pub fn seal(&self, mode: u32) -> io::Result<Blob> {
         let file = File::open(&self.path)?;
         file.set_permissions(Permissions::from_mode(mode))?;
-        file.sync_all()?;
         Ok(Blob { id: self.pin.ids[0].clone(), bytes: file.metadata()?.len() })
     }
 }
