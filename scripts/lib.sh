@@ -66,9 +66,19 @@ need_rust() {
 run_cargo() { (cd "$REPO" && CARGO_TARGET_DIR=$TARGET cargo "$@"); }
 
 # Always the whole workspace: another selection has other features, and compiles the dependencies again.
+# shellcheck disable=SC2120
 build_release() {
     need_rust
-    run_cargo build --release --workspace --locked
+    run_cargo build --release --workspace --locked "$@"
+}
+
+# The release build, but for the two largest crates, whose full optimisation takes longest of all.
+build_for_tests() {
+    local crate settings=()
+    for crate in blastwall blastwall-daemon; do
+        settings+=(--config "profile.release.package.$crate."{opt-level=1,incremental=true})
+    done
+    build_release --bin blastwall "${settings[@]}" "$@"
 }
 
 # Builds the guest images if the daemon finds none that are current, and exports BLASTWALL_IMAGE_DIR.
