@@ -7,7 +7,7 @@ use crate::{files, in_project, read};
 fn test_names() -> HashSet<String> {
     let mut names = HashSet::new();
     let name = |rest: &str| rest.split('(').next().map(str::to_owned);
-    for dir in ["cli", "daemon", "guest-agent", "protocol"] {
+    for dir in ["cli", "daemon", "guest-agent", "oci", "protocol"] {
         for file in files(&in_project(dir), "rs") {
             let source = read(&file);
             let marked = ["#[test]", "#[tokio::test"].map(|mark| source.split(mark).skip(1));
