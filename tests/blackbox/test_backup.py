@@ -8,6 +8,8 @@ import pytest
 from harness.daemon import Daemon
 from harness.lifecycle import Witness, pause, resume
 from harness.policy import API, URL, Secret, bearer, curl, new_key
+from harness.runs import Run, start
+from harness.tenants import Tenant
 from harness.tier import MIB
 
 
@@ -61,6 +63,39 @@ def test_a_restored_backup_resumes_its_paused_sandboxes_beside_the_original(
     assert outside.header("Authorization") == [f"Bearer {secret.value}"]
     undisturbed.assert_whole()
     secret.delete().expect(204)
+
+
+@pytest.mark.heavy
+def test_a_restored_backup_has_a_tenants_quota_templates_runs_and_audit_log(
+    own_daemon, second, scratch, unconfigured_cli
+):
+    backup = scratch / "backup"
+    with Tenant(own_daemon.start(), quota={"sandboxes": 3}) as tenant:
+        api = tenant.api
+        template = {"name": "kept", "template": "base", "after_clone": "echo hook > /tmp/hook"}
+        api.post("/v1/templates", template).expect(202)
+        # The log ends with the build.
+        assert b"Booting" in api.get("/v1/templates/kept/logs").expect(200).body
+        step = {"run": "echo result | tee out", "artifacts": ["out"]}
+        run = start(api, step, description={"template": "kept"}).passes()
+        log = run.log()
+        (head,) = api.items("/v1/events/heads")
+        unconfigured_cli("backup", backup, "--config", own_daemon.config).expect(0)
+
+    unconfigured_cli("restore", backup, "--state-dir", second.state.path).expect(0)
+    backup.unlink()
+    operator = second.start()
+    api = operator.with_key(api.key)
+    run = Run(api, run.record)
+    assert operator.get(tenant.path).json()["quota"]["sandboxes"] == 3
+    assert b"Booting" in api.get("/v1/templates/kept/logs").expect(200).body
+    assert run.log() == log
+    assert run.artifacts()["out"].body == b"result\n"
+    assert api.get("/v1/events/verify", head=head["head"]).json()["intact"]
+    built = operator.metric("blastwall_snapshot_builds_total")
+    with api.create(template="kept") as sandbox:
+        assert sandbox.run("cat /tmp/hook") == "hook\n"
+    assert operator.metric("blastwall_snapshot_builds_total") == built
 
 
 @pytest.mark.heavy
