@@ -99,6 +99,23 @@ def test_nothing_below_a_ceiling_widens_it(api, outside):
         assert reached(sandbox) == {ELSEWHERE, THIRD}
 
 
+def test_a_templates_commands_are_under_its_builders_ceilings(api):
+    with Tenant(api, policy={"commands": {"deny": ["shred *"]}}) as tenant:
+        asking, _ = tenant.key(scopes=["templates"], policy={"commands": {"ask": ["date *"]}})
+        confined, _ = tenant.key(scopes=["templates"], policy={"filesystem": {"writable": []}})
+        for client, commands, naming in [
+            (tenant.api, {"start": "true; shred x"}, "`start`"),
+            (asking, {"after_clone": ["shred", "x"]}, "`after_clone`"),
+            (asking, {"start": "true", "ready": {"command": "date -u"}}, "`ready.command`"),
+            (confined, {"start": "true"}, "filesystem rules"),
+        ]:
+            refused = client.post("/v1/templates", {"template": "base"} | commands)
+            refused.problem(403, "outside_ceiling", naming=naming)
+        # What is allowed gets as far as the search for its parent.
+        allowed = tenant.api.post("/v1/templates", {"template": "absent", "start": "date -u"})
+        allowed.problem(404, "template_not_found")
+
+
 @pytest.mark.heavy
 def test_a_ceilings_question_is_answered_only_from_above_it(api, meanwhile, outside):
     ceiling = {"egress": {"ask": [API]}, "commands": {"ask": ["date *"]}}

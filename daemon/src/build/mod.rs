@@ -102,6 +102,7 @@ impl Builds {
         once: Option<Idempotency>,
     ) -> Result<rest::Template> {
         let order = Order::check(caller, request)?;
+        self.service.clear_template_commands(caller, &order.commands).await?;
         let reserved = self.service.reserve(caller, once, 1).await?;
         let id = reserved.ids[0];
         if reserved.repeated

@@ -5,6 +5,7 @@ mod gate;
 pub(super) mod paths;
 mod stack;
 mod stored;
+mod template;
 
 pub use gate::{Cleared, judge};
 pub use stack::{Ceiling, Stack, check_processes};
