@@ -9,6 +9,7 @@ import pytest
 
 from harness.background import Background
 from harness.lifecycle import delete_snapshot, pause, resume, send, snapshot, state, wait_for_pause
+from harness.registry import build
 from harness.tenants import Tenant, over_quota
 from harness.wait import threads, until
 
@@ -57,6 +58,13 @@ def test_every_way_to_a_running_sandbox_counts(api):
         first.destroy()
         delete_snapshot(tenant.api, saved).expect(204)
         assert in_use(tenant) == IDLE
+
+
+def test_a_builds_boot_needs_quota_as_a_sandbox_does(api):
+    with Tenant(api, quota={"sandboxes": 0}) as tenant:
+        failure = build(tenant.api, name="own", template="base")["failure"]
+        assert (failure["reason"], failure["cause"]) == ("refused", "user")
+        assert "`sandboxes`" in failure["detail"]
 
 
 @pytest.mark.heavy

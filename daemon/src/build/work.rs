@@ -123,6 +123,9 @@ impl Job {
         let template = made.insert(templates.assemble(record).map_err(internal)?).clone();
         let shape = self.service.current().shape(None, None).map_err(anyhow::Error::msg);
         let variant = templates.variant(template.clone(), shape.map_err(internal)?, None);
+        let on_wait = || self.step("Waiting for quota or room to boot it");
+        let _room =
+            self.service.admit_build(&record.tenant, self.id, variant.shape, on_wait).await?;
         self.step("Booting it and taking its snapshot");
         let log = |bytes: &[u8]| self.output(bytes);
         templates.snapshot(&variant, Some(&log)).await?;

@@ -77,6 +77,26 @@ impl Service {
         }
     }
 
+    /// For the machine that a build boots, which is no sandbox and takes as much as one.
+    /// `on_wait` is called if it has to queue. It queues for as long as any request may, since a
+    /// run that waits for its image would otherwise fail for a quota that is only busy.
+    pub async fn admit_build(
+        &self,
+        tenant: &str,
+        build: Id,
+        shape: Shape,
+        on_wait: impl FnOnce(),
+    ) -> Result<Room> {
+        let (tenant, wait) = (self.tenants.get(tenant)?, self.wait(Some(limits::WAIT_SECONDS))?);
+        let size = (shape, self.config.defaults.disk_mib);
+        let mut room = std::pin::pin!(self.admit(&tenant, build, size, wait));
+        if let Some(outcome) = room.as_mut().now_or_never() {
+            return outcome;
+        }
+        on_wait();
+        room.await
+    }
+
     /// The operator's own tenant, which is often the only one, may fill the host's queue.
     fn queue_length(&self, tenant: &Tenant) -> u32 {
         let hosts = self.config.capacity.queue;
