@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness import runs
 from harness.background import Background
 from harness.lifecycle import fork, pause, reaches, send, snapshot, state
 from harness.outside import BANNER_PORT
@@ -88,6 +89,7 @@ def test_nothing_below_a_ceiling_widens_it(api, outside):
             ("POST", "/fork", {}),
             ("PUT", "/policy", {}),
             ("GET", "/files?path=/etc/hosts", None),
+            ("GET", f"/processes/{free.exec('true')['process_id']}/output", None),
             ("DELETE", "", None),
         ]:
             bound.request(method, free.path + route, body).problem(403, "outside_ceiling")
@@ -97,6 +99,23 @@ def test_nothing_below_a_ceiling_widens_it(api, outside):
         assert (reached(sandbox), reached(free)) == ({THIRD}, {THIRD})
         tenant.update(policy=None)
         assert reached(sandbox) == {ELSEWHERE, THIRD}
+
+
+def test_a_bound_key_neither_reads_nor_ends_a_run_without_its_ceiling(api):
+    # With no sandbox to be had, the run ends at once.
+    with Tenant(api, quota={"sandboxes": 0}) as tenant:
+        bound, _ = tenant.key(policy=EVERYTHING)
+        free, own = (runs.start(client, "true").path for client in (tenant.api, bound))
+        for method, route in [
+            ("GET", "/log"),
+            ("GET", f"/artifacts/{'0' * 32}"),
+            ("POST", "/cancel"),
+            ("DELETE", ""),
+        ]:
+            bound.request(method, free + route).problem(403, "outside_ceiling")
+        bound.get(free).expect(200)
+        for client in (bound, tenant.api):
+            client.post(f"{own}/cancel", None).expect(200)
 
 
 def test_a_templates_commands_are_under_its_builders_ceilings(api):
@@ -159,6 +178,7 @@ def test_ceilings_quotas_and_suspensions_outlast_a_killed_daemon(own_daemon, out
         pause(free)
         foreign = snapshot(free)["id"]
         bound.post("/v1/sandboxes", {"snapshot_id": foreign}).problem(403, "outside_ceiling")
+        bound.request("DELETE", f"/v1/snapshots/{foreign}").problem(403, "outside_ceiling")
         sandbox = bound.create(policy=EVERYTHING)
         send(sandbox, "rollback", snapshot_id=foreign).problem(403, "outside_ceiling")
         (child,) = fork(tenant.api.sandbox(sandbox.id))

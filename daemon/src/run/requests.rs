@@ -68,6 +68,7 @@ impl Runs {
     async fn find_own(&self, caller: &Caller, id: &str) -> Result<(RunRecord, Option<Arc<Job>>)> {
         caller.need(Scope::Runs)?;
         let found = self.find(caller, id).await?;
+        caller.need_ceilings_in(&found.0.ceilings)?;
         if found.0.run.trusted {
             caller.need(Scope::TrustedRuns)?;
         }
@@ -106,6 +107,7 @@ impl Runs {
         follow: bool,
     ) -> Result<impl Stream<Item = sandbox::Result<RunEvent>> + use<>> {
         let (record, job) = self.find(caller, id).await?;
+        caller.need_ceilings_in(&record.ceilings)?;
         let job = job.filter(|_| follow || record.run.result.is_some());
         let entries = match job.as_ref().and_then(|job| job.log.follow(skip)) {
             Some(live) => live.boxed(),
@@ -132,6 +134,7 @@ impl Runs {
         artifact: &str,
     ) -> Result<(RunArtifact, tokio::fs::File)> {
         let (record, _) = self.find(caller, id).await?;
+        caller.need_ceilings_in(&record.ceilings)?;
         let found = record.artifacts.into_iter().find(|found| found.id == artifact);
         let found = found.ok_or_else(|| Error::ArtifactNotFound(excerpt(artifact)))?;
         let path = self.directory(record.id).join(ARTIFACTS).join(&found.id);

@@ -78,7 +78,7 @@ impl Runs {
         let unfinished =
             self.select(|job| job.tenant == caller.tenant && !job.stopped.is_cancelled());
         let (older, others): (Vec<_>, Vec<_>) =
-            unfinished.into_iter().partition(|job| supersedes(&record.request, job));
+            unfinished.into_iter().partition(|job| supersedes(caller, &record.request, job));
         let most = service.config.runs.max_unfinished;
         if others.len() >= most as usize {
             return Err(Error::TooMany(format!("a tenant may have {most} runs queued or running")));
@@ -105,10 +105,11 @@ impl Runs {
     }
 }
 
-fn supersedes(new: &CreateRun, old: &Job) -> bool {
+fn supersedes(caller: &Caller, new: &CreateRun, old: &Job) -> bool {
     let same =
         new.concurrency_group.is_some() && new.concurrency_group == old.request.concurrency_group;
     same && (new.trusted || !old.request.trusted)
+        && old.read(|record| caller.need_ceilings_in(&record.ceilings).is_ok())
 }
 
 /// Also names the file, if one holds the description.
@@ -170,6 +171,7 @@ fn new_record(id: Id, caller: &Caller, request: CreateRun, origin: DescriptionOr
         id,
         tenant: caller.tenant.clone(),
         key: caller.key.clone(),
+        ceilings: caller.ceilings.to_vec(),
         revision: 0,
         run,
         request,

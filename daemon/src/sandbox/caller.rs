@@ -118,12 +118,12 @@ impl Caller {
         self.sandbox.is_none_or(|own| own == sandbox)
     }
 
-    /// A key would escape its ceiling in a sandbox that does not have it.
-    pub(super) fn need_ceilings_in(&self, ceilings: &[Policy]) -> Result<()> {
+    /// A key would escape its ceiling in a sandbox, a snapshot or a run that does not have it.
+    pub fn need_ceilings_in(&self, ceilings: &[Policy]) -> Result<()> {
         if self.ceilings.iter().all(|own| ceilings.contains(own)) {
             return Ok(());
         }
-        let problem = "this key is bound to a policy that the sandbox was not created under";
+        let problem = "this key is bound to a policy that this was not created under";
         Err(Error::OutsideCeiling(problem.into()))
     }
 

@@ -102,6 +102,15 @@ impl Service {
         record.filter(is_visible).ok_or_else(|| Error::SnapshotNotFound(check::excerpt(reference)))
     }
 
+    /// A cache's snapshots are kept in order by whichever run or build comes by.
+    async fn snapshot_to_change(&self, caller: &Caller, reference: &str) -> Result<Id> {
+        let record = self.find_snapshot(caller, reference).await?;
+        if !record.internal {
+            caller.need_ceilings_in(&record.ceilings)?;
+        }
+        Ok(record.id)
+    }
+
     pub(super) fn source_of(&self, record: SnapshotRecord) -> Source {
         Source { snapshot: self.machines.blobs.hold(record.manifest), processes: record.processes }
     }
@@ -143,7 +152,7 @@ impl Service {
     ) -> Result<rest::Snapshot> {
         caller.need_within(Scope::Sandboxes)?;
         change.labels.as_ref().map_or(Ok(()), check::labels)?;
-        let id = self.find_snapshot(caller, reference).await?.id;
+        let id = self.snapshot_to_change(caller, reference).await?;
         let changed = self.store.change_snapshot(id, |record| {
             record.protected = change.protected.unwrap_or(record.protected);
             if let Some(labels) = change.labels {
@@ -156,7 +165,7 @@ impl Service {
     /// Sandboxes that came from it keep what they need of it.
     pub async fn delete_snapshot(&self, caller: &Caller, reference: &str) -> Result<()> {
         caller.need_within(Scope::Sandboxes)?;
-        let id = self.find_snapshot(caller, reference).await?.id;
+        let id = self.snapshot_to_change(caller, reference).await?;
         let (store, tenant) = (self.store.clone(), self.tenants.get(&caller.tenant)?);
         // Apart from the request, whose end must not come between the two. Runs also delete
         // theirs while the daemon shuts down, when `detach` refuses.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use blastwall_protocol::rest::{
-    CreateRun, DescriptionOrigin, Run, RunArtifact, RunDescription, RunResult, RunState,
+    CreateRun, DescriptionOrigin, Policy, Run, RunArtifact, RunDescription, RunResult, RunState,
 };
 use chrono::{DateTime, Utc};
 use futures::TryStreamExt;
@@ -25,6 +25,9 @@ pub struct RunRecord {
     pub tenant: String,
     /// The id of the key that it acts for.
     pub key: String,
+    /// The policies that the key is bound to.
+    #[serde(default)]
+    pub ceilings: Vec<Policy>,
     /// Counts changes, so that a write which was overtaken does nothing.
     pub revision: i64,
     /// What clients are shown.

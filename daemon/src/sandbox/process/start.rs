@@ -140,7 +140,9 @@ impl Service {
         offsets: [u64; 2],
     ) -> Result<Reader> {
         caller.need_within(Scope::Read)?;
-        Ok(Reader::new(self.find_process(caller, id, process).await?.1, offsets))
+        let (found, process) = self.find_process(caller, id, process).await?;
+        caller.need_ceilings_in(&found.settings().ceilings)?;
+        Ok(Reader::new(process, offsets))
     }
 
     pub async fn inspect_process(
