@@ -202,7 +202,8 @@ def test_ceilings_quotas_and_suspensions_outlast_a_killed_daemon(own_daemon, out
 
 @pytest.mark.heavy
 def test_a_runs_sandbox_and_its_cache_are_its_own(api):
-    with Tenant(api) as tenant:
+    # Under this default, the run could not make its directory.
+    with Tenant(api, default_policy={"filesystem": {"writable": []}}) as tenant:
         own, cached = tenant.api, {"run": "true", "cache": {"inputs": []}}
         description = {"step": [cached, {"run": "sleep infinity"}]}
         run = own.post("/v1/runs", {"description": description, "trusted": True}).json(201)

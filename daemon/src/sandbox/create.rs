@@ -53,7 +53,10 @@ impl Service {
         let chosen =
             self.chosen_policy(caller, request.policy.take(), request.policy_name.as_deref());
         let account = self.tenants.get(&caller.tenant)?;
-        let chosen = chosen.await?.or_else(|| account.terms().record.default_policy.clone());
+        // A run's sandbox is closed until a step's policy opens it.
+        let default =
+            || account.terms().record.default_policy.clone().filter(|_| caller.work.is_none());
+        let chosen = chosen.await?.or_else(default);
         let mut settings = self.settings(caller, &request, chosen.unwrap_or_default())?;
         let policy = self.compile(&settings.policy)?;
         let wait = self.wait(request.wait_seconds)?;
