@@ -129,6 +129,7 @@ impl Builds {
         mut order: Order,
     ) -> Result<TemplateRecord> {
         let (service, tenant) = (&self.service, &caller.tenant);
+        caller.check()?;
         let upload = self.take_upload(caller, id, &mut order)?;
         let name = order.name(id);
         let current = service.store.ready_template(tenant, &name).await?;

@@ -70,6 +70,8 @@ impl Builds {
 
     /// Stops and removes all that the tenant has here.
     pub async fn forget_tenant(&self, tenant: &str) -> anyhow::Result<()> {
+        // A build that is being admitted is stored by the end of its turn.
+        drop(self.service.turn_for("templates", tenant).await);
         let paging = Paging { limit: u32::MAX, before: None };
         self.remove(&self.service.store.templates(tenant, true, paging).await?).await
     }

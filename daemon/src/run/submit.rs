@@ -75,6 +75,7 @@ impl Runs {
     async fn admit(self: &Arc<Self>, caller: &Caller, mut record: RunRecord) -> Result<Run> {
         let (service, id) = (&self.service, record.id);
         let _turn = service.turn_for("runs", &caller.tenant).await;
+        caller.check()?;
         let unfinished =
             self.select(|job| job.tenant == caller.tenant && !job.stopped.is_cancelled());
         let (older, others): (Vec<_>, Vec<_>) =
