@@ -153,6 +153,7 @@ def test_when_memory_runs_short_sandboxes_wait_or_pause_and_lose_nothing(
 
         leave_available(2 * RESERVE_MIB)
         assert creating.result().created["state"] == "running"
+        assert api.metric("blastwall_queue_wait_seconds_count") >= 1
         until(lambda: state(busy) == "running", "the awaited sandbox to wake by itself")
         busy.upload("go")
         assert working.result() == "finished\n"

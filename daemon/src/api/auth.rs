@@ -54,7 +54,8 @@ pub async fn require_key(
     };
     request.extensions_mut().insert(caller.clone());
     request.extensions_mut().insert(admitted.clone());
-    // A key may revoke itself, and should hear that it did. No DELETE streams anything.
+    // A key may revoke itself, and should hear that it did. Only a guest's port streams in
+    // answer to a DELETE, and its tunnel ends with the key.
     if request.method() == Method::DELETE {
         return Ok(next.run(request).await);
     }

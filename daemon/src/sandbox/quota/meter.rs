@@ -19,7 +19,7 @@ const MIB: u64 = 1 << 20;
 #[derive(Clone)]
 pub struct Meter {
     book: watch::Sender<Book>,
-    /// Only the longest waiter looks for room, so small sandboxes do not starve a large one.
+    /// Of those that wait, only the first looks for room. A request that fits at once never waits.
     line: Arc<Semaphore>,
 }
 
