@@ -212,6 +212,7 @@ def test_a_runs_sandbox_and_its_cache_are_its_own(api):
             for found in own.sandboxes(label=f"blastwall.run={run['id']}", state="running"):
                 if "sleep infinity" in str(own.items(f"/v1/sandboxes/{found['id']}/processes")):
                     return own.sandbox(found["id"])
+            return None
 
         sandbox = until(last_step_runs, "the run's last step")
         for method, route, body in [
