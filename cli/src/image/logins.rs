@@ -13,6 +13,8 @@ use serde::Deserialize;
 use crate::{console, secret_value, text_file};
 
 const PASSWORD: &str = "BLASTWALL_REGISTRY_PASSWORD";
+/// `docker login` files an account's own tokens beside its login, under names that end so.
+const ACCOUNT_TOKENS: [&str; 2] = ["/access-token", "/refresh-token"];
 
 #[derive(Default, clap::Args)]
 #[command(next_help_heading = "Image")]
@@ -42,10 +44,10 @@ struct Auth {
 }
 
 impl RegistryOptions {
-    /// A request with the credentials for those of `words` that name a registry's image.
+    /// A request with the credentials for those of `images` that are in a registry.
     pub async fn request<'a>(
         &self,
-        words: impl IntoIterator<Item = &'a str>,
+        images: impl IntoIterator<Item = &'a str>,
     ) -> Result<CreateTemplate> {
         let credentials = match &self.registry_user {
             Some(username) => {
@@ -61,7 +63,7 @@ impl RegistryOptions {
                 vec![RegistryLogin { registry: None, username: username.trim().into(), password }]
             }
             None => {
-                let remote = words.into_iter().filter(|word| !super::is_local(word));
+                let remote = images.into_iter().filter(|image| !super::is_local(image));
                 stored(&remote.filter_map(registry_of).collect())
             }
         };
@@ -69,10 +71,9 @@ impl RegistryOptions {
     }
 }
 
-/// Only the start counts, since a Dockerfile may have variables in the rest.
-fn registry_of(reference: &str) -> Option<String> {
-    let first = reference.trim().split_once('/').map_or("library", |(first, _)| first);
-    Some(format!("{first}/image").parse::<Reference>().ok()?.registry().to_owned())
+fn registry_of(image: &str) -> Option<String> {
+    let reference = Some(image.trim()).filter(|image| *image != "scratch")?;
+    Some(reference.parse::<Reference>().ok()?.registry().to_owned())
 }
 
 /// A file that cannot be used must not keep a public image from being pulled.
@@ -97,8 +98,9 @@ fn parse(text: &str, wanted: &BTreeSet<String>) -> Result<Vec<RegistryLogin>> {
     for (key, Auth { auth, mut username, mut password }) in config.auths {
         let host = key.trim().rsplit("://").next().and_then(|rest| rest.split('/').next());
         let host = host.filter(|host| host.contains(['.', ':']) || *host == "localhost");
-        let registry = host.and_then(|host| registry_of(&format!("{host}/")));
-        if !registry.as_ref().is_some_and(|registry| wanted.contains(registry)) {
+        let registry = host.and_then(|host| registry_of(&format!("{host}/image")));
+        let is_wanted = registry.as_ref().is_some_and(|registry| wanted.contains(registry));
+        if !is_wanted || ACCOUNT_TOKENS.iter().any(|end| key.ends_with(end)) {
             continue;
         }
         if !auth.is_empty() {
@@ -125,6 +127,7 @@ mod tests {
     fn only_the_logins_of_the_named_registries_are_taken() {
         let text = r#"{"credsStore": "x", "auths": {
             "https://A.example.com/v1/": {"auth": "dTpwOnEK"}, "b.example.com": {"auth": "!"},
+            "https://a.example.com/v1/refresh-token": {"username": "u", "password": "token"},
             "c.example.com:5000": {"username": "v", "password": "w"}, "d.example.com": {}}}"#;
         let wanted = ["a.example.com", "c.example.com:5000", "d.example.com"].map(String::from);
         let logins = parse(text, &wanted.into()).unwrap();

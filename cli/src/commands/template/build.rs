@@ -1,9 +1,11 @@
 //! `blastwall template build`.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use blastwall_oci::dockerfile::{self, Origin};
 use blastwall_protocol::rest::{
     CommandLine, CreateSandbox, CreateTemplate, DockerfileSource, ReadyCheck, Template,
 };
@@ -123,8 +125,10 @@ pub async fn main(args: Args, own: &mut Own) -> Result<u8> {
         }
         _ => None,
     };
-    let values = steps.build_arg.iter().map(|(_, value)| value.as_str());
-    let named = context.iter().flat_map(|context| possible_images(&context.dockerfile));
+    let images = match &context {
+        Some(context) => images_of(&context.dockerfile, &steps.build_arg, steps.target.as_deref()),
+        None => Vec::from_iter(args.image.clone()),
+    };
     let request = CreateTemplate {
         name: Some(args.name.trim().into()),
         template: args.from.map(|name| name.trim().into()),
@@ -135,10 +139,7 @@ pub async fn main(args: Args, own: &mut Own) -> Result<u8> {
             timeout_seconds: args.ready_timeout.map(options::whole_seconds),
         }),
         after_clone: args.after_clone.map(CommandLine::Shell),
-        ..args
-            .registry
-            .request(args.image.as_deref().into_iter().chain(named).chain(values))
-            .await?
+        ..args.registry.request(images.iter().map(String::as_str)).await?
     };
     let client = args.daemon.connect(own).await?;
     let submitted = match (&args.image, context) {
@@ -203,7 +204,28 @@ fn print(template: &Template, plain: &str, json: bool) -> Result<u8> {
     if json { console::print_json(template) } else { console::print(plain) }.map(|()| 0)
 }
 
-/// The words that could name an image. One too many only sends the daemon a login that it never uses.
-fn possible_images(dockerfile: &str) -> impl Iterator<Item = &str> {
-    dockerfile.split(|c: char| c.is_whitespace() || "=\"'".contains(c))
+/// The images that the build starts or copies from. The daemon reports a Dockerfile's faults.
+fn images_of(text: &str, args: &[Pair], target: Option<&str>) -> Vec<String> {
+    let args: BTreeMap<_, _> = args.iter().cloned().collect();
+    let Ok(plan) = dockerfile::Plan::read(text, &args, target) else { return Vec::new() };
+    let images = plan.needed.iter().filter_map(|&stage| match &plan.stages[stage].origin {
+        Origin::Image(image) if !image.starts_with("template:") => Some(image.clone()),
+        _ => None,
+    });
+    images.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_images_of_needed_stages_get_a_login() {
+        let text = "ARG HOST\nFROM unneeded.example.com/a\nFROM ${HOST}.example.com/b AS tools\n\
+                    FROM template:base\nCOPY --from=tools / /\nCOPY --from=c.example.com/c / /\n\
+                    RUN curl other.example.com/file\n";
+        let args = [("HOST".to_owned(), "b".to_owned())];
+        assert_eq!(images_of(text, &args, None), ["b.example.com/b", "c.example.com/c"]);
+        assert_eq!(images_of(text, &args, Some("tools")), ["b.example.com/b"]);
+    }
 }
