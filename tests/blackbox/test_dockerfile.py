@@ -248,6 +248,19 @@ def test_output_streams_and_a_cancelled_build_leaves_no_sandbox(api):
 
 
 @pytest.mark.heavy
+def test_a_sandbox_that_comes_after_its_build_was_cancelled_is_destroyed(api, name):
+    # The hook holds up the build's create for longer than a cancel waits. It spares the clone
+    # that is tried with the template, which has the default shape's one processor.
+    registry.ready(api, name=name, template="base", after_clone="[ $(nproc) = 1 ] || sleep 15")
+    boots = api.metric("blastwall_snapshot_builds_total")
+    id = start(api, f"FROM template:{name}\nRUN sleep infinity", vcpus=2)
+    until(lambda: api.metric("blastwall_snapshot_builds_total") > boots, "the create to begin")
+    cancelled = api.request("POST", f"/v1/templates/{id}/cancel").json()
+    assert cancelled["failure"]["reason"] == "cancelled"
+    until(lambda: [box["state"] for box in sandboxes(api, id)] == ["ended"], "its sandbox to end")
+
+
+@pytest.mark.heavy
 def test_an_image_of_one_static_program_from_the_command_line(api, cli, create, name, scratch):
     context = scratch / "context"
     (context / "big").mkdir(parents=True)

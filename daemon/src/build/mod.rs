@@ -91,6 +91,7 @@ impl Builds {
         });
         this.recover().await?;
         tokio::spawn(this.clone().keep_tidy());
+        tokio::spawn(this.clone().destroy_strays());
         Ok(this)
     }
 

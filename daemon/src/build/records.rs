@@ -18,6 +18,7 @@ use crate::store::{Paging, TemplateRecord};
 use crate::template::Template;
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(600);
+const STRAY_INTERVAL: Duration = Duration::from_secs(2);
 const EVICTION_INTERVAL: Duration = Duration::from_secs(3600);
 
 impl Builds {
@@ -110,6 +111,18 @@ impl Builds {
         let label = [(job::LABEL.into(), Some(build.to_string()))];
         if let Err(error) = self.service.destroy_group(&caller, &label).await {
             tracing::warn!(%build, "cannot destroy its sandboxes: {error}");
+        }
+    }
+
+    /// A create cannot be cut short, so its sandbox may come after its build, or its daemon, ended.
+    pub(super) async fn destroy_strays(self: Arc<Self>) {
+        while self.closing.run_until_cancelled(tokio::time::sleep(STRAY_INTERVAL)).await.is_some() {
+            for (tenant, build) in self.service.work_labelled(job::LABEL) {
+                let has_ended = !self.pending.lock().contains_key(&build);
+                if has_ended {
+                    self.destroy_sandboxes(&tenant, build).await;
+                }
+            }
         }
     }
 

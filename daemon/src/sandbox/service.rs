@@ -275,6 +275,17 @@ impl Service {
             .collect()
     }
 
+    /// The tenant and the run or build of each live sandbox whose `label` holds that work's id.
+    pub fn work_labelled(&self, label: &str) -> Vec<(String, Id)> {
+        let work_of = |sandbox: &Arc<Sandbox>| {
+            let record = sandbox.record.borrow();
+            let work = record.settings.work?;
+            let is_labelled = *record.settings.labels.get(label)? == work.to_string();
+            is_labelled.then(|| (record.tenant.clone(), work))
+        };
+        self.live.lock().values().filter_map(work_of).collect()
+    }
+
     /// Whether a sandbox that was created after this time is running, or being created.
     pub fn runs_any_since(&self, time: chrono::DateTime<Utc>) -> bool {
         let runs =
