@@ -219,6 +219,10 @@ def test_a_step_reaches_only_what_the_policy_allows(api, outside, secret):
     assert "not granted" in build(stranger, text, policy=policy).failure("refused")
     assert build(api, text).cached() == []
 
+    scopes, ceiling = ["read", "templates", "secrets"], {"egress": {"allow": [ELSEWHERE]}}
+    bound, _ = new_key(api, scopes=scopes, policy=ceiling)
+    assert build(bound, text, policy=policy).failure("step_failed").startswith("line 2:")
+
 
 def test_a_fault_is_named_with_its_line_before_any_step_runs(api):
     head = "FROM template:base\nRUN echo ran\n"

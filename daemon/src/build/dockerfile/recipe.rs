@@ -1,7 +1,7 @@
 //! The stages that a build needs, with their images found, their files picked and their steps keyed.
 //!
 //! A step's key is a hash of the key before it, its action and the files that it copies. The first
-//! key covers the image, the policy and the sandbox's size.
+//! key covers the image, the policy, the ceilings of the caller's key and the sandbox's size.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -81,7 +81,7 @@ impl Recipe {
                         let problem = "the image has ONBUILD instructions, which are not supported";
                         return Err(invalid(format!("{place}: {problem}")));
                     }
-                    recipe.start(base)?
+                    recipe.start(job, base)?
                 }
             };
             let steps = plan.steps(index, &mut lineage.state).map_err(refused)?;
@@ -111,9 +111,10 @@ impl Recipe {
         tasks.filter_map(|task| task.key.as_deref())
     }
 
-    fn start(&self, base: Base) -> Result<Lineage> {
+    fn start(&self, job: &Job, base: Base) -> Result<Lineage> {
         let CreateSandbox { vcpus, memory_mib, disk_mib, policy, .. } = &self.sandbox;
-        let key = key_of(&(KEY_VERSION, &base.digest, vcpus, memory_mib, disk_mib, policy))?;
+        let (size, ceilings) = ((vcpus, memory_mib, disk_mib), &*job.caller.ceilings);
+        let key = key_of(&(KEY_VERSION, &base.digest, size, policy, ceilings))?;
         let ImageConfig { user, workdir, env, entrypoint, cmd, shell, .. } = base.config.clone();
         let state = Config { user, workdir, env, entrypoint, cmd, shell }.into();
         Ok(Lineage { base: Arc::new(base), tasks: Vec::new(), state, key })
