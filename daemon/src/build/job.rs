@@ -16,7 +16,7 @@ use super::{Builds, internal};
 use crate::id::Id;
 use crate::limits;
 use crate::logbook::Logbook;
-use crate::sandbox::{Caller, Service};
+use crate::sandbox::{Caller, SecretsClaim, Service};
 use crate::template::Template;
 
 pub(super) const LABEL: &str = "blastwall.build";
@@ -38,6 +38,7 @@ pub struct Job {
     pub(super) stopped_for: Arc<OnceLock<BuildFailure>>,
     /// Keeps the templates that the build starts from usable, and their roots on the disk.
     pub(super) bases: Mutex<Vec<Arc<Template>>>,
+    pub(super) _secrets: Arc<SecretsClaim>,
 }
 
 /// What a stage starts from.

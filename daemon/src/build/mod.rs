@@ -221,6 +221,7 @@ impl Builds {
             log: Arc::new(Log::open(self.log_path(id))?),
             stopped_for: Arc::default(),
             bases: Mutex::default(),
+            _secrets: self.service.claim_secrets(&caller.tenant, order.source.secrets()),
         })
     }
 

@@ -148,6 +148,12 @@ impl Source {
         }
     }
 
+    /// The names of those in a policy that the request gives in full.
+    pub fn secrets(&self) -> Vec<String> {
+        let Self::Dockerfile(dockerfile) = self else { return Vec::new() };
+        dockerfile.policy.iter().flat_map(|policy| policy.secrets.values().cloned()).collect()
+    }
+
     pub fn upload(&self) -> Option<&str> {
         match self {
             Self::Archive(archive) => archive.upload_id.as_deref(),

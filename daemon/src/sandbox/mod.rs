@@ -49,5 +49,6 @@ pub use files::{Download, FileTarget};
 pub use idempotency::{Idempotency, Reserved};
 pub use ports::Tunnel;
 pub use quota::Slot;
+pub use secrets::SecretsClaim;
 pub use service::{Parts, Service};
 pub use uploads::Uploads;

@@ -4,7 +4,7 @@
 
 mod shelf;
 
-pub use shelf::Shelf;
+pub use shelf::{SecretsClaim, Shelf};
 
 use std::sync::Arc;
 

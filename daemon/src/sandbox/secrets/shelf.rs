@@ -3,7 +3,7 @@
 //! A keyring is built and installed under the shelf's lock, so a stale one never follows a fresh one.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
@@ -16,7 +16,16 @@ use crate::store::SecretRecord;
 
 /// By tenant, then by name.
 #[derive(Default)]
-pub struct Shelf(Mutex<HashMap<String, HashMap<String, SecretRecord>>>);
+pub struct Shelf(
+    Mutex<HashMap<String, HashMap<String, SecretRecord>>>,
+    Mutex<Vec<Weak<SecretsClaim>>>,
+);
+
+/// Keeps temporary secrets from expiring while work that needs them has no sandbox.
+pub struct SecretsClaim {
+    tenant: String,
+    names: Vec<String>,
+}
 
 impl Shelf {
     pub fn get(&self, tenant: &str, name: &str) -> Option<SecretRecord> {
@@ -39,14 +48,33 @@ impl Shelf {
         self.0.lock().get(tenant).into_iter().flat_map(HashMap::values).cloned().collect()
     }
 
+    fn claim(&self, tenant: &str, names: Vec<String>) -> Arc<SecretsClaim> {
+        let claim = Arc::new(SecretsClaim { tenant: tenant.into(), names });
+        let mut claims = self.1.lock();
+        claims.retain(|claim| claim.strong_count() > 0);
+        claims.push(Arc::downgrade(&claim));
+        claim
+    }
+
+    /// Without those that are claimed.
     pub(super) fn temporary_before(&self, time: DateTime<Utc>) -> Vec<SecretRecord> {
+        let claims: Vec<_> = self.1.lock().iter().filter_map(Weak::upgrade).collect();
+        let is_claimed = |record: &SecretRecord| {
+            claims.iter().any(|it| it.tenant == record.tenant && it.names.contains(&record.name))
+        };
         let shelf = self.0.lock();
         let all = shelf.values().flat_map(HashMap::values);
-        all.filter(|record| record.temporary && record.created_at < time).cloned().collect()
+        let old = all.filter(|record| record.temporary && record.created_at < time);
+        old.filter(|record| !is_claimed(record)).cloned().collect()
     }
 }
 
 impl Service {
+    /// The claim grants nothing, and ends when it is dropped.
+    pub fn claim_secrets(&self, tenant: &str, names: Vec<String>) -> Arc<SecretsClaim> {
+        self.secrets.claim(tenant, names)
+    }
+
     /// The same for every sandbox and every value, so that it outlasts forks and rotations. It is no
     /// credential: it works only in a sandbox whose policy names the secret.
     pub(in crate::sandbox) fn placeholder(&self, tenant: &str, name: &str) -> String {
@@ -88,5 +116,34 @@ impl Service {
             value: self.vault.open(&purpose(record), &record.sealed)?,
             scope: self.destinations(record)?,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::id::Id;
+
+    #[test]
+    fn a_temporary_secret_stays_while_its_own_tenant_claims_it() {
+        let (shelf, long_ago) = (Shelf::default(), DateTime::UNIX_EPOCH);
+        shelf.put(SecretRecord {
+            version: 1,
+            id: Id::generate(),
+            tenant: "a".into(),
+            name: "token".into(),
+            sealed: String::new(),
+            hosts: Vec::new(),
+            methods: None,
+            paths: None,
+            temporary: true,
+            revision: 1,
+            created_at: long_ago,
+            updated_at: long_ago,
+        });
+        let [own, _foreign] = ["a", "b"].map(|tenant| shelf.claim(tenant, vec!["token".into()]));
+        assert!(shelf.temporary_before(Utc::now()).is_empty());
+        drop(own);
+        assert_eq!(shelf.temporary_before(Utc::now()).len(), 1);
     }
 }
