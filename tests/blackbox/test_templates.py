@@ -425,6 +425,11 @@ def test_an_operators_templates_are_pooled_and_survive_a_crash(own_daemon, regis
     registry.flowing.clear()
     assert kind(failure(api, image=f"{registry.host}/team/app")) == ("timeout", "workload")
 
+    own_daemon.stop()
+    own_daemon.start(capacity={"disk_reserve_mib": 2**32 - 1})
+    full = failure(api, image="scratch")
+    assert (full["cause"], "disk_reserve_mib" in full["detail"]) == ("platform", True)
+
 
 @pytest.mark.heavy
 def test_a_private_daemon_builds_and_keeps_templates(own_daemon, unconfigured_cli, registry, image):

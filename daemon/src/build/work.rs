@@ -15,12 +15,14 @@ use super::order::{Order, Source};
 use super::{Built, Job, UPLOAD, dockerfile, internal};
 use crate::id;
 use crate::machine::back_off;
+use crate::sandbox::Error;
 use crate::snapshot::{Blob, Commands, Pin};
 use crate::store::TemplateRecord;
 use crate::template::Template;
 
 /// For a Dockerfile's steps to finish what they are making, once the build has been stopped.
 const WIND_DOWN: Duration = Duration::from_secs(10);
+const DISK_POLL: Duration = Duration::from_millis(100);
 
 impl Job {
     pub(super) async fn run(self, order: Order, mut record: TemplateRecord) {
@@ -80,6 +82,7 @@ impl Job {
         let failure = tokio::select! {
             biased;
             failure = self.stopped() => failure,
+            failure = self.disk_ran_short() => failure,
             outcome = timeout(Duration::from_secs(seconds), &mut work) => match outcome {
                 Ok(outcome) => return outcome,
                 Err(_) => {
@@ -100,6 +103,16 @@ impl Job {
         tokio::select! {
             () = self.stop.cancelled() => self.stopped_for.get().cloned().unwrap_or_else(interrupted),
             lapse = self.caller.lapsed() => lapse.into(),
+        }
+    }
+
+    /// An image can be larger than what is free, and running sandboxes need that more.
+    async fn disk_ran_short(&self) -> BuildFailure {
+        loop {
+            if let Err(lack) = self.service.pool.capacity.check_disk_reserve() {
+                return Error::from(lack).into();
+            }
+            tokio::time::sleep(DISK_POLL).await;
         }
     }
 

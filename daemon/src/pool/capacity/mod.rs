@@ -162,6 +162,11 @@ impl Capacity {
         self.pressure(free)
     }
 
+    /// For work that fills the disk without being a sandbox.
+    pub fn check_disk_reserve(&self) -> Result<(), NoRoom> {
+        self.check_disk((self.free)())
+    }
+
     /// Whether a machine that nobody has asked for yet would leave room for one that somebody does.
     pub fn has_spare(&self) -> bool {
         let free = (self.free)();
