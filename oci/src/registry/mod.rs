@@ -59,11 +59,6 @@ impl RemoteImage {
         &self.image
     }
 
-    /// The size of all layers as the registry stores them.
-    pub fn download_bytes(&self) -> u64 {
-        self.layers.iter().map(|(blob, _)| blob.size).fold(0, u64::saturating_add)
-    }
-
     /// The layers, lowest first. The cache gives `tenant` only what it pulled from this repository.
     pub async fn pull(
         &self,
