@@ -72,7 +72,7 @@ impl From<Error> for Problem {
                 (S::CONFLICT, "tenant_in_use", text("`force` (or `--force`) destroys them too"))
             }
             Error::DefaultTenant => (S::CONFLICT, "tenant_built_in", None),
-            Error::Quota(_) => (
+            Error::Quota(_) | Error::QuotaInUse(_) => (
                 S::TOO_MANY_REQUESTS,
                 "quota_exceeded",
                 text(

@@ -12,6 +12,7 @@ use super::failure::{Failure, Outcome};
 use super::job::Job;
 use super::lane::SHARED;
 use super::patterns::Patterns;
+use super::room::is_full;
 use super::{Runs, inputs};
 use crate::id::{Id, sha256};
 use crate::limits;
@@ -95,8 +96,8 @@ impl Job {
             let Some(entry) = found.await? else { continue };
             match self.start_from(caller, &entry, seconds).await {
                 Ok(sandbox) => return Ok(Some(Hit { sandbox, directory: entry.directory, steps })),
-                Err(full @ (Error::Quota(_) | Error::TooMany(_) | Error::HostFull(_))) => {
-                    return Err(full.into());
+                Err(error) if is_full(&error) || matches!(error, Error::Quota(_)) => {
+                    return Err(error.into());
                 }
                 Err(error) => {
                     self.log.note(None, format!("an entry of the cache cannot be used: {error}"));

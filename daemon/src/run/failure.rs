@@ -151,7 +151,9 @@ impl From<Error> for Failure {
             Error::TemplateNotFound { .. } | Error::TemplateFailed(_) => {
                 (RunReason::TemplateFailed, Cause::User)
             }
-            Error::Quota(_) | Error::TooMany(_) => (RunReason::NoRoom, Cause::User),
+            Error::Quota(_) | Error::QuotaInUse(_) | Error::TooMany(_) => {
+                (RunReason::NoRoom, Cause::User)
+            }
             Error::KeyRevoked | Error::KeyExpired | Error::TenantSuspended => {
                 (RunReason::KeyRevoked, Cause::User)
             }

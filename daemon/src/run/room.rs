@@ -32,12 +32,9 @@ impl Job {
         let made = loop {
             let (service, caller, request) =
                 (self.service.clone(), caller.clone(), request.clone());
-            let attempt = Instant::now();
             let made = self.make(async move { service.create(&caller, request, None).await }).await;
             let full = match &made {
-                // What can never fit is refused without the wait.
-                Err(full @ Error::Quota(_)) if attempt.elapsed().as_secs() > 0 => full,
-                Err(full @ (Error::TooMany(_) | Error::HostFull(_))) => full,
+                Err(full) if is_full(full) => full,
                 _ => break made,
             };
             if waited >= patience {
@@ -71,4 +68,9 @@ impl Job {
         let (service, caller, sandbox) = (self.service.clone(), caller.clone(), sandbox.to_owned());
         self.make(async move { service.snapshot(&caller, &sandbox, request, once).await }).await
     }
+}
+
+/// Whether there may be room once other sandboxes have ended.
+pub fn is_full(error: &Error) -> bool {
+    matches!(error, Error::QuotaInUse(_) | Error::TooMany(_) | Error::HostFull(_))
 }

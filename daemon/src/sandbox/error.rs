@@ -53,6 +53,9 @@ pub enum Error {
     /// Names the quota.
     #[error("{0}")]
     Quota(String),
+    /// Names the quota, which would do if the tenant's other sandboxes ended.
+    #[error("{0}")]
+    QuotaInUse(String),
     #[error("the tenant's quota of `requests_per_second` is {0}")]
     RateLimited(u64),
     #[error("secret `{0}` does not exist")]

@@ -63,9 +63,7 @@ impl Meter {
     /// Does not wait for what would not fit even alone.
     pub async fn take(&self, sandbox: Id, shape: Shape, wait: Duration) -> Result<Share> {
         let first = self.try_take(sandbox, shape);
-        let never =
-            Book { quota: self.book.borrow().quota, ..Book::default() }.fits(shape).is_err();
-        if first.is_ok() || never || wait.is_zero() {
+        if !matches!(first, Err(Error::QuotaInUse(_))) || wait.is_zero() {
             return first;
         }
         let in_turn = async {
@@ -142,27 +140,31 @@ impl Meter {
 
 impl Book {
     fn fits(&self, shape: Shape) -> Result<()> {
+        let mut in_use = None;
         for (name, most, used, more) in [
             ("sandboxes", self.quota.sandboxes, self.running.len() as u64, 1),
             ("vcpus", self.quota.vcpus, self.vcpus, shape.vcpus.into()),
             ("memory_mib", self.quota.memory_mib, self.memory_mib, shape.memory_mib.into()),
         ] {
-            if let Some(most) = most.filter(|most| used + more > *most) {
-                return Err(exceeded(name, most, used, more));
+            let Some(most) = most.filter(|most| used + more > *most) else { continue };
+            let refusal = exceeded(name, most, used, more);
+            if more > most {
+                return Err(Error::Quota(refusal));
             }
+            in_use.get_or_insert(refusal);
         }
-        Ok(())
+        in_use.map_or(Ok(()), |refusal| Err(Error::QuotaInUse(refusal)))
     }
 
     fn holds(&self, more: u64) -> Result<()> {
         let total = self.stored_bytes.saturating_add(more);
         match self.quota.storage_mib.filter(|most| total > most.saturating_mul(MIB)) {
-            Some(most) => Err(exceeded(
+            Some(most) => Err(Error::Quota(exceeded(
                 "storage_mib",
                 most,
                 self.stored_bytes.div_ceil(MIB),
                 more.div_ceil(MIB),
-            )),
+            ))),
             None => Ok(()),
         }
     }
@@ -196,9 +198,9 @@ impl Book {
     }
 }
 
-fn exceeded(name: &str, most: u64, used: u64, more: u64) -> Error {
+fn exceeded(name: &str, most: u64, used: u64, more: u64) -> String {
     let needs = if more > 0 { format!(", and this needs {more} more") } else { String::new() };
-    Error::Quota(format!("the tenant's quota of `{name}` is {most}, with {used} in use{needs}"))
+    format!("the tenant's quota of `{name}` is {most}, with {used} in use{needs}")
 }
 
 impl Drop for Share {
@@ -232,6 +234,15 @@ mod tests {
         let (queued, ()) = tokio::join!(biased; meter.take(Id::generate(), SMALL, WAIT), freed);
         drop(queued.unwrap());
         assert_eq!(meter.used(), QuotaUse::default());
+    }
+
+    #[test]
+    fn a_refusal_says_whether_waiting_can_cure_it() {
+        let meter = meter(Quota { sandboxes: Some(1), vcpus: Some(1), ..Quota::default() });
+        let _first = meter.try_take(Id::generate(), SMALL).unwrap();
+        assert!(matches!(meter.try_take(Id::generate(), SMALL), Err(Error::QuotaInUse(_))));
+        let large = meter.try_take(Id::generate(), Shape { vcpus: 2, ..SMALL });
+        assert!(matches!(large, Err(Error::Quota(why)) if why.contains("`vcpus`")));
     }
 
     #[test]
