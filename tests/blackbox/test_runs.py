@@ -325,12 +325,18 @@ def test_bad_requests_are_refused_at_once_and_a_repeat_makes_no_second_run(api):
 
 @pytest.mark.heavy
 def test_a_run_waits_for_its_tenants_quota_and_is_hidden_from_others(api):
-    api.post("/v1/tenants", {"name": "runner", "quota": {"sandboxes": 1}}).expect(201)
+    terms = {"quota": {"sandboxes": 1}, "default_policy": OPEN}
+    api.post("/v1/tenants", {"name": "runner"} | terms).expect(201)
     client, _ = new_key(api, tenant="runner")
     with client.create():
         run = start(client, {"run": "echo $A", "matrix": {"A": [1, 2]}})
         until(lambda: "waiting for room" in run.notes(), "the run to wait")
     assert sorted(run.passes().output().split()) == [b"1", b"2"]
+    # Each was closed from its start: the tenant's default policy never held in it.
+    for id in run.record["sandbox_ids"]:
+        kinds = [event["type"] for event in client.items(f"/v1/sandboxes/{id}/events")]
+        assert "created" in kinds
+        assert "policy_changed" not in kinds
     stranger, _ = new_key(api)
     for route in ("", "/log", "/artifacts", "/receipt"):
         stranger.get(run.path + route).problem(404, "run_not_found")

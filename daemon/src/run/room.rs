@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use blastwall_protocol::rest::{CreateSandbox, CreateSnapshot, Snapshot};
+use blastwall_protocol::rest::{CreateSandbox, CreateSnapshot, Policy, Snapshot};
 
 use super::job::Job;
 use crate::sandbox::{Caller, Error, Result};
@@ -14,7 +14,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 const SPARE_SECONDS: u64 = 900;
 
 impl Job {
-    /// Gives the sandbox's id. It has no policy, so nothing can leave it.
+    /// Gives the sandbox's id. It is closed, whatever its tenant's default policy is.
     pub async fn sandbox(
         &self,
         caller: &Caller,
@@ -25,6 +25,7 @@ impl Job {
         // An earlier daemon may have made one, and not got further.
         self.destroy(Some(part)).await?;
         request.labels = self.labels(Some(part));
+        request.policy = Some(Policy::default());
         request.ttl_seconds = Some(Some(work_seconds + SPARE_SECONDS));
         request.wait_seconds = Some(ATTEMPT_SECONDS);
         let patience = Duration::from_secs(self.service.config.runs.room_wait_seconds);
