@@ -77,19 +77,24 @@ impl Job {
     }
 
     async fn shared_steps(&self, caller: &Caller, plan: &RunDescription) -> Outcome {
-        if self.read(|record| record.template.is_none()) {
+        // Held, so that it can be replaced or deleted while the run waits for room.
+        let mut held = None;
+        let is_new = self.read(|record| record.lanes[0].sandbox.is_none());
+        if is_new {
             let progress = |text: &str| self.log.note(None, text);
             let (template, image) = (plan.template.as_deref(), plan.image.as_deref());
             let found = self.runs.builds.resolve(caller, template, image, &progress).await?;
             self.edit(|record| {
-                record.run.template = Some(found.name);
-                record.template = Some((found.template, found.digest));
+                record.run.template = Some(found.name.clone());
+                record.template = Some((found.template.clone(), found.digest.clone()));
             });
+            held = Some(found);
         }
         let keys = self.cache_keys(plan).await?;
-        if self.read(|record| record.lanes[0].sandbox.is_none()) {
+        if is_new {
             self.first_sandbox(caller, plan, &keys).await?;
         }
+        drop(held);
         let lane = Lane::new(self, caller, plan, None);
         let usable = lane.run(&keys).await;
         let failed = self.read(|record| record.lanes[0].failure.is_some());
