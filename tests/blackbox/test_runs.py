@@ -167,12 +167,12 @@ def test_the_cache_is_written_by_trusted_runs_alone_and_keyed_by_what_a_step_see
     secret.store()
     mark = "cat /proc/sys/kernel/random/uuid >> ~/marks"
 
-    def run(lock="1", share=False, **fields):
+    def run(lock="1", share=False, client=api, **fields):
         cache = {"inputs": ["lock"], "share_with_untrusted": share}
         private = {"run": mark, "cache": cache, "policy": {"secrets": {"TOKEN": secret.name}}}
         source = upload(api, {"lock": lock, "code": os.urandom(4).hex()}) | {"repository": "keyed"}
         steps = [{"run": mark, "cache": {"inputs": []}}, private, "cat ~/marks"]
-        done = start(api, *steps, source=source, **fields).passes()
+        done = start(client, *steps, source=source, **fields).passes()
         return done.column("cache")[:2], done.output().split()
 
     assert run()[0] == ["miss", "miss"]
@@ -183,6 +183,8 @@ def test_the_cache_is_written_by_trusted_runs_alone_and_keyed_by_what_a_step_see
     assert run()[0] == run(share=True)[0] == ["hit", "miss"]
     assert run(share=True, trusted=True)[0] == ["hit", "saved"]
     assert run(share=True)[0] == ["hit", "hit"]
+    bound, _ = new_key(api, scopes=["runs"], policy=OPEN)
+    assert run(share=True, client=bound)[0] == ["miss", "miss"]
     assert run(lock="2", share=True)[0] == ["hit", "miss"]
     assert run(share=True, env={"A": "1"})[0] == run(share=True, no_cache=True)[0] == ["miss"] * 2
 

@@ -38,11 +38,12 @@ pub struct Hit {
 
 impl Job {
     /// Also leaves each cached step's inputs ready to be sent.
-    pub async fn cache_keys(&self, plan: &RunDescription) -> Outcome<Vec<Key>> {
+    pub async fn cache_keys(&self, caller: &Caller, plan: &RunDescription) -> Outcome<Vec<Key>> {
         let (template, source) = self.read(|it| (it.template.clone(), it.source_bytes));
         let mut digest = json!({
             "version": VERSION,
             "tenant": self.tenant,
+            "ceilings": self.service.ceilings_over(caller)?,
             "repository": self.repository(),
             "template": template.map(|(_, digest)| digest),
             "shape": [plan.vcpus, plan.memory_mib, plan.disk_mib],

@@ -90,7 +90,7 @@ impl Job {
             });
             held = Some(found);
         }
-        let keys = self.cache_keys(plan).await?;
+        let keys = self.cache_keys(caller, plan).await?;
         if is_new {
             self.first_sandbox(caller, plan, &keys).await?;
         }

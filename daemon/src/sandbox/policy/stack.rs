@@ -11,7 +11,7 @@ use crate::commands::Rules;
 use crate::egress::{Layers, PolicyError};
 use crate::sandbox::handle::Sandbox;
 use crate::sandbox::tenants::Tenant;
-use crate::sandbox::{Error, Result, Service};
+use crate::sandbox::{Caller, Error, Result, Service};
 use crate::snapshot::TemplateInfo;
 use crate::store::SnapshotRecord;
 
@@ -63,6 +63,12 @@ pub fn check_processes(ceilings: &[Policy], snapshot: &SnapshotRecord) -> Result
 }
 
 impl Service {
+    /// Those of the caller's tenant and of its key.
+    pub fn ceilings_over(&self, caller: &Caller) -> Result<Vec<Policy>> {
+        let tenant = self.tenants.get(&caller.tenant)?.terms().record.policy.clone();
+        Ok(tenant.into_iter().chain(caller.ceilings.iter().cloned()).collect())
+    }
+
     pub(in crate::sandbox) fn compile_ceiling(&self, policy: &Policy) -> Result<Arc<Ceiling>> {
         if !policy.secrets.is_empty() {
             let cause = "a tenant's or a key's policy only limits, and attaches no secret".into();
