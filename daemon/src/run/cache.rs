@@ -116,7 +116,10 @@ impl Job {
         let snapshot = self.service.inspect_snapshot(caller, &entry.snapshot_id).await?;
         snapshot.boot_reason.map_or(Ok(()), |reason| Err(Error::Invalid(reason)))?;
         let request = CreateSandbox { snapshot_id: Some(snapshot.id), ..Default::default() };
-        self.sandbox(caller, SHARED, seconds, request).await
+        let sandbox = self.sandbox(caller, SHARED, seconds, request).await?;
+        // An entry can outlast the installation's CA, and a change of `egress.ca_files`.
+        self.service.renew_certificates(caller, &sandbox).await?;
+        Ok(sandbox)
     }
 
     /// Says whether the sandbox is now in the cache.

@@ -6,6 +6,7 @@
 mod activity;
 mod approval;
 mod caller;
+mod certificates;
 pub mod check;
 mod create;
 mod deadline;

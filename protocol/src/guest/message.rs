@@ -13,7 +13,8 @@ use super::GuestPath;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    /// Sent once after a boot: adds these PEM certificates to the guest's trust stores. → `Done`
+    /// Sent after a boot, and safe to repeat: adds these PEM certificates to the guest's trust
+    /// stores. → `Done`
     Trust { certificates_pem: String },
     /// Sent after every boot and restore, before any user code. Sets the clock, reseeds the
     /// kernel's generator, for a clone takes the new identity, and aborts TCP connections to the
