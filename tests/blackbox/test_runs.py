@@ -170,7 +170,8 @@ def test_the_cache_is_written_by_trusted_runs_alone_and_keyed_by_what_a_step_see
     def run(lock="1", share=False, client=api, **fields):
         cache = {"inputs": ["lock"], "share_with_untrusted": share}
         private = {"run": mark, "cache": cache, "policy": {"secrets": {"TOKEN": secret.name}}}
-        source = upload(api, {"lock": lock, "code": os.urandom(4).hex()}) | {"repository": "keyed"}
+        files = {"lock": lock, "code": os.urandom(4).hex()}
+        source = upload(client, files) | {"repository": "keyed"}
         steps = [{"run": mark, "cache": {"inputs": []}}, private, "cat ~/marks"]
         done = start(client, *steps, source=source, **fields).passes()
         return done.column("cache")[:2], done.output().split()
