@@ -2,8 +2,8 @@
 # Usage: action.sh plan|install|run|finish
 # The steps of action.yml, which passes everything through the environment.
 #
-# GitHub's cache is read and written as the runner's user, and loses owners and holes. So the state
-# directory goes into it as one tar file, which root makes and unpacks.
+# GitHub's cache is read and written as the runner's user, and loses owners and holes. So the part of
+# the state directory that may be shared goes into it as one tar file, which root makes and unpacks.
 
 # shellcheck disable=SC2153 # action.yml sets the variables in upper case
 
@@ -67,14 +67,19 @@ install_blastwall() {
         ln -s "$CACHED/blastwall" "$JOB/blastwall"
     fi
     [[ -z $INPUT_URL ]] || return 0
-    install_host_packages
-    [[ -f $CACHED/state.tar ]] || touch "$JOB/uncached"
-    # A runner that keeps its disk has the newer state.
-    [[ -f $CACHED/state.tar && ! -e $INPUT_STATE_DIR ]] || return 0
+    install_host_packages python3
+    # State that was here is newer than the cache's, and may hold what was made with secrets.
+    if as_root test -e "$INPUT_STATE_DIR"; then return; fi
+    touch "$JOB/own-state"
+    if [[ ! -f $CACHED/state.tar ]]; then
+        touch "$JOB/uncached"
+        return
+    fi
     local partial
     as_root mkdir -p -- "$(dirname -- "$INPUT_STATE_DIR")"
     partial=$(as_root mktemp -d -- "${INPUT_STATE_DIR%/}.XXXXXX")
     if as_root tar --extract --numeric-owner --same-permissions -f "$CACHED/state.tar" -C "$partial"; then
+        as_root chmod 755 -- "$partial"
         as_root mv -T -- "$partial" "$INPUT_STATE_DIR"
     else
         say "the cached state is damaged; starting without it"
@@ -145,19 +150,17 @@ finish() {
 
     # Under pull_request_target, an untrusted job could write the default branch's cache.
     [[ $TRUSTED == true && $USE_CACHE == true && $state =~ ^(passed|failed)$ ]] || return 0
-    if [[ -n $INPUT_URL ]]; then
-        [[ -e $JOB/uncached ]] || return 0
-    else
+    if [[ -e $JOB/own-state ]]; then
         [[ -e $JOB/uncached ]] || grep -q '^ *"cache": "saved"' "$JOB/run.json" || return 0
-        # Pull requests can read the cache, so the run's log and artifacts stay out of it.
-        as_root "$JOB/blastwall" runs rm "--state-dir=$INPUT_STATE_DIR" "$id" >/dev/null
         # The lock is free once the private daemon has gone.
-        if ! as_root flock --wait 60 "$INPUT_STATE_DIR/helper.lock" tar --create --sparse --numeric-owner \
-            --exclude=./address --exclude='./jails/*' -C "$INPUT_STATE_DIR" . >"$CACHED/state.tar"; then
+        if ! as_root flock --wait 60 "$INPUT_STATE_DIR/helper.lock" \
+            python3 -I "$REPO/deploy/github-action/shareable.py" "$INPUT_STATE_DIR" >"$CACHED/state.tar"; then
             say "cannot pack the state directory, so it is not cached"
             rm -f "$CACHED/state.tar"
             return 0
         fi
+    else
+        [[ -e $JOB/uncached ]] || return 0
     fi
     output save true
 }

@@ -4,22 +4,30 @@ import os
 import re
 import shutil
 import subprocess
+import tarfile
 import tempfile
 from pathlib import Path
 
 import pytest
 import yaml
 
-from harness import tier
+from harness import storage, tier
+from harness.host import StateDir
+from harness.policy import API, URL
 from harness.toolbox import Project
 from harness.wait import until
 
 ACTION = Path(__file__).parents[2] / "deploy/github-action"
-DESCRIPTION = """
+DESCRIPTION = f"""
     [[step]]
     name = "install"
     run = "cp lock ~/installed"
     cache.inputs = ["lock"]
+
+    [[step]]
+    name = "call"
+    run = "curl -sS {URL}/call"
+    policy.egress.allow = [{{host = "{API}", methods = ["GET"]}}]
 
     [[step]]
     name = "test"
@@ -93,11 +101,31 @@ class Job:
             self._values[f"steps.{step['id']}.outputs.{name}"] = value
 
 
+@pytest.fixture
+def state(own_daemon):
+    """Does not exist yet, as on a new runner."""
+    state = StateDir(own_daemon.home / "fresh")
+    yield state
+    state.reclaim()
+    state.remove()
+
+
+def confidential(state):
+    """The keys, and the CA as it is sealed."""
+    with storage.database(state) as db:
+        query = "SELECT value FROM settings WHERE name = 'certificate_authority'"
+        ((authority,),) = db.execute(query)
+    keys = [(state.path / name).read_bytes().strip() for name in ("admin.key", "master.key")]
+    return {*keys, authority.encode()}
+
+
 @pytest.mark.heavy
 @pytest.mark.timeout(4 * tier.PATIENCE)
-def test_a_push_warms_the_cache_that_a_pull_request_on_a_new_runner_reads(own_daemon, scratch):
+def test_a_push_warms_the_cache_that_a_pull_request_on_a_new_runner_reads(
+    own_daemon, state, outside, scratch
+):
     files = {"blastwall.toml": DESCRIPTION, "lock": "locked\n", "test.sh": "cat ~/installed\n"}
-    origin, state, cache = Project(scratch / "origin", files), own_daemon.state, {}
+    origin, cache = Project(scratch / "origin", files), {}
     base = origin.git("rev-parse", "HEAD")
     origin.git("clone", "--depth=1", f"file://{origin}", scratch / "checkout")
     origin.git("switch", "--create", "pr")
@@ -119,6 +147,12 @@ def test_a_push_warms_the_cache_that_a_pull_request_on_a_new_runner_reads(own_da
     push = job("push", {"github.sha": base})
     assert (push.failed, push.outputs["state"], len(cache)) == (False, "passed", 1), push.log
     assert Path(push.outputs["artifacts"], "result").read_text() == "locked\n"
+    first, (saved,) = confidential(state), cache.values()
+    with tarfile.open(Path(saved, "state.tar")) as tar:
+        names = {name for name in tar.getnames() if not name.startswith(("vmm", "data/blobs/"))}
+        database = tar.extractfile("data/db/blastwall.db").read()
+    assert names == {"layout.json", "data/db/blastwall.db"}
+    assert not any(text in database for text in first)
 
     shutil.rmtree(state.path)
     commits = {"github.event.pull_request.base.sha": base, "github.sha": base}
@@ -126,6 +160,8 @@ def test_a_push_warms_the_cache_that_a_pull_request_on_a_new_runner_reads(own_da
     assert (pull.failed, pull.outputs["state"], len(cache)) == (True, "failed", 1), pull.log
     assert "(untrusted)" in pull.log
     assert "install: from the cache" in pull.log
+    # The sandbox from the cache trusts the new runner's CA.
+    assert (first & confidential(state), outside.paths()) == (set(), ["/call", "/call"])
     assert Path(pull.outputs["artifacts"], "result").read_text() == "$(touch ran)\n"
     assert pull.outputs["id"] in Path(pull.outputs["receipt"]).read_text()
     assert not (scratch / "checkout/ran").exists()
