@@ -2,13 +2,13 @@
 //! that it has made a template of is not sent again.
 
 use std::fs::{self, File};
-use std::io::{BufWriter, Write};
+use std::io::{BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use blastwall_daemon::id::sha256_file;
 use blastwall_protocol::rest::{ArchiveSource, CreateTemplate, Template};
 use indicatif::HumanBytes;
+use ring::digest;
 
 use crate::client::{ApiError, Client};
 use crate::console;
@@ -63,6 +63,15 @@ fn open(path: &Path) -> Result<(File, String)> {
     pack(path, BufWriter::new(packed.as_file()))?;
     let hash = sha256_file(packed.path())?;
     Ok((packed.into_file(), hash))
+}
+
+fn sha256_file(path: &Path) -> Result<String> {
+    let (mut file, mut sum) = (File::open(path)?, digest::Context::new(&digest::SHA256));
+    let mut buffer = vec![0; 1 << 18];
+    while let count @ 1.. = file.read(&mut buffer)? {
+        sum.update(&buffer[..count]);
+    }
+    Ok(sum.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
 /// The same layout always gives the same bytes.
