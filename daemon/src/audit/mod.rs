@@ -69,7 +69,6 @@ impl Audit {
         vault: &Vault,
         roots: &[CertificateDer<'static>],
     ) -> anyhow::Result<Arc<Self>> {
-        METRICS.disk.set(config.state_dir.join("data")).ok();
         let (flushes, requests) = mpsc::channel(64);
         let this = Arc::new(Self {
             seal: Seal::new(vault),

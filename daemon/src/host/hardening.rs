@@ -107,6 +107,7 @@ fn secrets(config: &Config, file: Option<&Path>) -> Check {
     }
     let holds_secret = config.approvals.webhook_secret.is_some()
         || config.egress.proxy.is_some()
+        || !config.traces.headers.is_empty()
         || !config.webhooks.is_empty();
     let keys =
         config.tls.iter().flat_map(|tls| [Some(&tls.key_file), tls.preview_key_file.as_ref()]);

@@ -7,6 +7,7 @@ use crate::audit::Audit;
 use crate::helper::Helper;
 use crate::host::layout::{DaemonLock, HelperLock};
 use crate::machine::Machines;
+use crate::metrics::METRICS;
 use crate::pool::Pool;
 use crate::sandbox::{Parts, Service, Uploads};
 use crate::snapshot::Blobs;
@@ -20,6 +21,7 @@ pub async fn assemble(
     given: Unprivileged,
 ) -> anyhow::Result<(Arc<Service>, Helper, (DaemonLock, HelperLock))> {
     let Unprivileged { config, data, egress, .. } = given;
+    METRICS.disk.set(data.0.clone()).ok();
     let webhook = Webhook::new(&config.approvals, &given.roots)?;
     let helper = Helper::new(given.helper)?;
     let store = Store::open(&data.database(), &given.installation).await?;
