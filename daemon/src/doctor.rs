@@ -76,16 +76,7 @@ fn in_child(config: &Config, agent: &[u8]) -> anyhow::Result<String> {
         .prefix("doctor-")
         .permissions(open)
         .tempdir_in(&config.state_dir)?;
-    let config = Config {
-        image_dir: Some(config.image_dir()),
-        state_dir: dir.path().into(),
-        listen: (Ipv4Addr::LOCALHOST, 0).into(),
-        metrics_listen: None,
-        preview_listen: None,
-        tls: None,
-        pool: Default::default(),
-        ..config.clone()
-    };
+    let config = apart(config, dir.path());
     let (mut reader, mut writer) = std::io::pipe()?;
     let Some(child) = sys::fork()? else {
         let outcome = run(config, agent).map_err(|error| format!("{error:#}"));
@@ -101,6 +92,21 @@ fn in_child(config: &Config, agent: &[u8]) -> anyhow::Result<String> {
     let outcome: Result<String, String> =
         serde_json::from_slice(&report).context("the trial crashed")?;
     outcome.map_err(anyhow::Error::msg)
+}
+
+/// The trial takes none of the daemon's ports, and tells no receiver of its sandbox.
+fn apart(config: &Config, state_dir: &Path) -> Config {
+    Config {
+        image_dir: Some(config.image_dir()),
+        state_dir: state_dir.into(),
+        listen: (Ipv4Addr::LOCALHOST, 0).into(),
+        metrics_listen: None,
+        preview_listen: None,
+        tls: None,
+        webhooks: Vec::new(),
+        pool: Default::default(),
+        ..config.clone()
+    }
 }
 
 fn run(config: Config, agent: &[u8]) -> anyhow::Result<String> {
@@ -131,4 +137,17 @@ fn run(config: Config, agent: &[u8]) -> anyhow::Result<String> {
         service.shut_down(true).await;
         outcome?
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_trial_shares_the_images_but_no_webhook() {
+        let hook = "[[webhooks]]\nurl = 'https://example.com'\nsecret = '0123456789abcdef'";
+        let config: Config = toml::from_str(hook).unwrap();
+        let trial = apart(&config, Path::new("/elsewhere"));
+        assert_eq!((trial.image_dir(), trial.webhooks.len()), (config.image_dir(), 0));
+    }
 }
