@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from urllib.parse import urlsplit
 
@@ -18,6 +19,7 @@ from harness.cli import Cli, line
 from harness.content import Authority
 from harness.lifecycle import Witness, send, state
 from harness.policy import new_key
+from harness.runs import start as start_run
 from harness.wait import until
 
 API_PORT, PREVIEW_PORT = 7620, 7621
@@ -137,11 +139,15 @@ def test_a_reload_takes_up_all_that_it_can_or_nothing(own_daemon, scratch):
 
 @pytest.mark.heavy
 def test_a_drain_refuses_new_work_waits_pauses_and_is_undone(own_daemon, scratch):
-    api = own_daemon.start()
+    api = own_daemon.start(capacity={"sandboxes": 2})
     cli = client_of(api, scratch)
     leaving, staying = api.create(), api.create()
     witness, job = Witness(staying), Background(leaving, gate("/tmp/go"))
     new_key(api)[0].post("/v1/drain", {}).problem(403)
+    meanwhile = ThreadPoolExecutor(1)
+    queued = meanwhile.submit(api.post, "/v1/sandboxes", {"wait_seconds": tier.PATIENCE})
+    meanwhile.shutdown(wait=False)
+    until(lambda: api.metric("blastwall_queued") == 1, "the create to queue")
 
     late = cli("drain", "--timeout", "1s", "--json").json(code=124)
     assert (late["draining"], late["idle"]) == (True, False)
@@ -155,6 +161,7 @@ def test_a_drain_refuses_new_work_waits_pauses_and_is_undone(own_daemon, scratch
     with cli.spawn("drain") as waiting:
         assert b"sandboxes of default (2)" in waiting.stderr.readline()
         leaving.destroy()
+        queued.result().problem(503, "draining")
         assert b"sandboxes of default (1)" in waiting.stderr.readline()
         done = cli("drain", "--pause", "--json").json()
         assert (done["idle"], done["paused_sandboxes"], state(staying)) == (True, 1, "paused")
@@ -164,3 +171,26 @@ def test_a_drain_refuses_new_work_waits_pauses_and_is_undone(own_daemon, scratch
     assert not cli("drain", "--undo", "--json").json()["draining"]
     api.get("/readyz").expect(200)
     witness.assert_whole()
+
+
+@pytest.mark.heavy
+def test_a_drain_lets_a_run_finish_holds_a_queued_one_and_refuses_runs_and_builds(own_daemon):
+    api = own_daemon.start(capacity={"sandboxes": 1}, runs={"concurrency": 1})
+    # It keeps the first run from getting a sandbox before the drain has begun.
+    api.create()
+    first = start_run(api, "true")
+    until(lambda: first.inspect()["state"] == "running", "the run to start")
+    second = start_run(api, "true")
+
+    assert api.post("/v1/drain", {}).json()["runs_busy"]
+    api.post("/v1/runs", {"description": {"step": [{"run": "true"}]}}).problem(503, "draining")
+    api.post("/v1/templates", {"name": "late", "template": "base"}).problem(503, "draining")
+    assert api.post("/v1/drain", {"pause": True}).json()["not_paused"] == {}
+    first.passes()
+    until(lambda: api.get("/v1/drain").json()["idle"], "the drain to finish")
+    assert second.inspect()["state"] == "queued"
+
+    api.request("DELETE", "/v1/drain").expect(200)
+    second.passes()
+    for run in (first, second):
+        api.request("DELETE", run.path).expect(204)

@@ -79,8 +79,9 @@ impl Service {
             }
         };
         let room = self.admit(&account, id, (shape, disk_mib), wait).await?;
-        // Again, since the key or a secret may have gone while it queued.
+        // Again, since the key or a secret may have gone, or a drain begun, while it queued.
         caller.check()?;
+        self.refuse_if_draining(caller)?;
         self.authorise(caller, &settings.policy, &Policy::default())?;
         let (this, tenant, boot) = (self.clone(), caller.tenant.clone(), request.boot);
         self.detach(async move {

@@ -106,12 +106,15 @@ impl Sandbox {
             let record = record.borrow();
             ((record.shape, record.disk_mib), record.settings.work.is_some())
         };
+        // Runs and builds that are under way go on.
+        let is_drained = || !is_work && self.service.draining.load(Ordering::Relaxed);
         let room = async {
-            // Runs and builds that are under way go on.
-            if !is_work && self.service.draining.load(Ordering::Relaxed) {
+            if is_drained() {
                 return Err(Error::Draining);
             }
-            self.service.admit(&self.account, self.id, size, wait).await
+            let room = self.service.admit(&self.account, self.id, size, wait).await?;
+            // A drain frees room, and does not know of those who queue for it.
+            if is_drained() { Err(Error::Draining) } else { Ok(room) }
         };
         let needless = async {
             let lacks_room = |state| matches!(state, State::Pausing | State::Paused);
