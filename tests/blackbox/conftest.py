@@ -50,7 +50,8 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         part = "shared" if "daemon" in item.fixturenames else "own"
         on_this_vmm = all(marker.args == (tier.VMM,) for marker in item.iter_markers("vmm"))
-        left_out = tier.LAB and item.get_closest_marker("heavy") and not config.getoption("thorough")
+        heavy = tier.LAB and item.get_closest_marker("heavy")
+        left_out = heavy and not config.getoption("thorough")
         return on_this_vmm and not left_out and config.getoption("part") in (None, part)
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])

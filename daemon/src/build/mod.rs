@@ -16,7 +16,6 @@ mod work;
 
 pub use failure::internal;
 pub use job::{Base, Built, Job};
-pub use resolve::Resolved;
 
 use std::collections::HashMap;
 use std::path::PathBuf;

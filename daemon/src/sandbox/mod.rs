@@ -47,7 +47,7 @@ pub use caller::{Caller, Scope};
 pub use check::excerpt;
 pub use error::{Error, Result};
 pub use files::{Download, FileTarget};
-pub use idempotency::{Idempotency, Reserved};
+pub use idempotency::Idempotency;
 pub use ports::Tunnel;
 pub use quota::Slot;
 pub use secrets::SecretsClaim;

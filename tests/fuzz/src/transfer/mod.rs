@@ -5,6 +5,7 @@
 #[cfg(test)]
 #[path = "../../../../cli/src/transfer/pack.rs"]
 mod pack;
+#[allow(dead_code, reason = "only whole archives are fuzzed")]
 #[path = "../../../../cli/src/transfer/unpack.rs"]
 pub mod unpack;
 
