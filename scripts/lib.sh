@@ -76,9 +76,9 @@ build_release() {
 build_for_tests() {
     local crate settings=()
     for crate in blastwall blastwall-daemon; do
-        settings+=(--config "profile.release.package.$crate."{opt-level=1,incremental=true})
+        settings+=("--config=profile.release.package.$crate."{opt-level=1,incremental=true})
     done
-    build_release --bin blastwall "${settings[@]}" "$@"
+    build_release --bin blastwall "${settings[@]}"
 }
 
 # Builds the guest images if the daemon finds none that are current, and exports BLASTWALL_IMAGE_DIR.
