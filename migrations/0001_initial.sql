@@ -53,18 +53,21 @@ CREATE TABLE template_snapshots (
     PRIMARY KEY (tenant, node, template, size)
 );
 
+-- `journal_ended` is 1 once the sandbox's last event is stored.
 CREATE TABLE sandboxes (
-    id       TEXT PRIMARY KEY,
-    tenant   TEXT NOT NULL,
-    node     TEXT NOT NULL,
-    epoch    BIGINT NOT NULL,
-    state    TEXT NOT NULL,
-    ended_at BIGINT,
-    record   TEXT NOT NULL
+    id            TEXT PRIMARY KEY,
+    tenant        TEXT NOT NULL,
+    node          TEXT NOT NULL,
+    epoch         BIGINT NOT NULL,
+    state         TEXT NOT NULL,
+    ended_at      BIGINT,
+    journal_ended BIGINT NOT NULL,
+    record        TEXT NOT NULL
 );
 CREATE INDEX sandboxes_by_tenant ON sandboxes (tenant, id);
 CREATE INDEX sandboxes_by_state ON sandboxes (tenant, state, id);
 CREATE INDEX sandboxes_by_end ON sandboxes (ended_at);
+CREATE INDEX sandboxes_with_open_journal ON sandboxes (node, ended_at) WHERE journal_ended = 0;
 
 -- A label repeats its sandbox's state, so that a list of live ones never reads ended ones.
 CREATE TABLE sandbox_labels (
@@ -87,11 +90,10 @@ CREATE TABLE processes (
 );
 CREATE INDEX processes_by_sandbox ON processes (sandbox_id, id);
 
--- A sandbox's totals. `ended` is 1 once its last event is stored.
+-- A sandbox's totals.
 CREATE TABLE journals (
     sandbox_id TEXT PRIMARY KEY REFERENCES sandboxes (id) ON DELETE CASCADE,
     tenant     TEXT NOT NULL,
-    ended      BIGINT NOT NULL,
     record     TEXT NOT NULL
 );
 

@@ -14,6 +14,9 @@ use super::{ProcessRecord, RECORD_VERSION, SandboxRecord, Store, decode, decode_
 use crate::id::Id;
 
 const ROWS_PER_STATEMENT: usize = 128;
+/// Runs at each start. SQLite refuses it if the index stops fitting, rather than read every sandbox.
+const OPEN_JOURNALS: &str = "SELECT record FROM sandboxes INDEXED BY sandboxes_with_open_journal
+    WHERE journal_ended = 0 AND node = $1 AND ended_at IS NOT NULL";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct EventRecord {
@@ -129,11 +132,8 @@ impl Store {
 
     /// This node's sandboxes that have ended, and whose events do not say so.
     pub async fn sandboxes_with_open_journals(&self) -> Result<Vec<SandboxRecord>> {
-        let query = sqlx::query_scalar(
-            "SELECT record FROM sandboxes WHERE ended_at IS NOT NULL AND node = $1
-             AND NOT EXISTS (SELECT 1 FROM journals WHERE sandbox_id = sandboxes.id AND ended = 1)",
-        );
-        decode_all(query.bind(&self.node).fetch_all(&self.readers).await?)
+        let query = sqlx::query_scalar(OPEN_JOURNALS).bind(&self.node);
+        decode_all(query.fetch_all(&self.readers).await?)
     }
 
     /// Oldest first.
@@ -153,12 +153,16 @@ async fn save(
 ) -> Result<()> {
     let (sandbox, tenant) = (batch.sandbox.to_string(), &batch.tenant);
     let head = sqlx::query(
-        "INSERT INTO journals SELECT id, tenant, $2, $3 FROM sandboxes WHERE id = $1
-         ON CONFLICT (sandbox_id) DO UPDATE SET ended = $2, record = $3",
+        "INSERT INTO journals SELECT id, tenant, $2 FROM sandboxes WHERE id = $1
+         ON CONFLICT (sandbox_id) DO UPDATE SET record = $2",
     );
-    let head = head.bind(&sandbox).bind(i64::from(batch.ended)).bind(wrapped(&batch.head)?);
+    let head = head.bind(&sandbox).bind(wrapped(&batch.head)?);
     if head.execute(&mut *db).await?.rows_affected() == 0 {
         return Ok(());
+    }
+    if batch.ended {
+        let mark = sqlx::query("UPDATE sandboxes SET journal_ended = 1 WHERE id = $1");
+        mark.bind(&sandbox).execute(&mut *db).await?;
     }
     // These statements differ in length, and would push all others out of the cache.
     for events in batch.events.chunks(ROWS_PER_STATEMENT) {

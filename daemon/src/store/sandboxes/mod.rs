@@ -22,7 +22,7 @@ impl Store {
         let id = record.id.to_string();
         let mut tx = self.writer.begin().await?;
         let written = sqlx::query(
-            "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7)
+            "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, 0, $7)
              ON CONFLICT (id) DO UPDATE SET node = $3, epoch = $4, state = $5, ended_at = $6, record = $7
              WHERE sandboxes.epoch <= $4",
         )
