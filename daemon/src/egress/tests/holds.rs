@@ -187,7 +187,7 @@ async fn a_suspended_sandbox_gets_nothing_new_through() {
     let mut client = web.client(H2).await;
     web.session.suspend(true);
     let (status, why) = text(client.send(bare("GET /")).await).await;
-    assert!(status == 403 && why.contains("a violation"), "{why}");
+    assert!(status == 403 && why.contains("is being stopped"), "{why}");
     web.assert_never_dialled();
     web.session.suspend(false);
     web.pass(&mut client, bare("GET /")).await;
