@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufWriter, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use tar::{Builder, EntryType, Header};
@@ -23,6 +23,8 @@ const MAX_ENTRIES: usize = 500_000;
 const MAX_LISTING_BYTES: u64 = 128 << 20;
 const MAX_TREE_BYTES: u64 = 4 << 30;
 const MAX_LINK_BYTES: u64 = 4095;
+/// In one path, as in Linux.
+const MAX_LINKS: u32 = 40;
 
 pub struct Commit {
     pub id: String,
@@ -59,11 +61,9 @@ impl Commit {
         Ok(Self { id, name: name.to_owned(), repository })
     }
 
-    /// Git's name for a path that starts in the project's directory.
-    fn object(&self, path: &Path) -> Vec<u8> {
-        let parts = self.repository.prefix.join(path);
-        let parts = parts.components().filter(|part| part.as_os_str() != ".");
-        [self.id.as_bytes(), b":", parts.collect::<PathBuf>().as_os_str().as_bytes()].concat()
+    /// Git's name for a directory of this commit.
+    fn tree(&self, directory: &Path) -> PathBuf {
+        git::path(&[self.id.as_bytes(), b":", directory.as_os_str().as_bytes()].concat())
     }
 
     /// A small file. Links are followed within the commit.
@@ -71,13 +71,39 @@ impl Commit {
         ensure!(path.is_relative(), "it must be a path in the repository");
         let scratch = sent::scratch_directory()?;
         let history = History::begin(&self.repository, scratch.path().join("git"))?;
-        let git =
-            Git::scratch(history.git_dir()).args(["cat-file", "--batch", "--follow-symlinks"]);
-        let reading = git.input([self.object(path), b"\n".into()].concat()).read(|output| {
-            let bytes = blob_size(output)?.map(|size| text_file::read_bytes(output.take(size)));
-            bytes.transpose()
-        });
-        reading.await
+        let git = || Git::scratch(history.git_dir());
+        // `cat-file --follow-symlinks` would take a link to `./file` for a dangling one.
+        let (mut directory, mut rest, mut links) =
+            (PathBuf::new(), self.repository.prefix.join(path), 0);
+        loop {
+            let mut parts = rest.components();
+            let (part, mut after) = (parts.next(), parts.as_path().to_owned());
+            match part {
+                Some(Component::CurDir) => {}
+                Some(Component::ParentDir) if directory.pop() => {}
+                Some(Component::Normal(name)) => {
+                    let listing = git().args(["ls-tree", "-l", "-z"]);
+                    let entries = listing.args([self.tree(&directory)]).read(list).await?;
+                    let Some(entry) = entries.into_iter().find(|entry| entry.path == name) else {
+                        return Ok(None);
+                    };
+                    let blob = git().args(["cat-file", "blob", &entry.object]);
+                    let content = blob.read(|output| text_file::read_bytes(output));
+                    match entry.mode {
+                        DIRECTORY => directory.push(name),
+                        LINK if links < MAX_LINKS => {
+                            after = git::path(&content.await?).join(after);
+                            links += 1;
+                        }
+                        LINK | SUBMODULE => return Ok(None),
+                        _ if after == Path::new("") => return content.await.map(Some),
+                        _ => return Ok(None),
+                    }
+                }
+                _ => return Ok(None),
+            }
+            rest = after;
+        }
     }
 
     /// The tree as a tar archive, with a `.git` unless it is only a part of the repository.
@@ -86,7 +112,7 @@ impl Commit {
         let history = History::begin(&self.repository, scratch.path().join("git"))?;
         let git = || Git::scratch(history.git_dir());
         let listing = git().args(["ls-tree", "-r", "-t", "-l", "-z"]);
-        let entries = listing.args([git::path(&self.object(Path::new("")))]).read(list).await?;
+        let entries = listing.args([self.tree(&self.repository.prefix)]).read(list).await?;
 
         let blobs = entries.iter().filter(|entry| !matches!(entry.mode, DIRECTORY | SUBMODULE));
         let wanted = blobs.flat_map(|entry| entry.object.bytes().chain(*b"\n")).collect();

@@ -259,6 +259,7 @@ async fn sensitive_changes_are_found_by_what_they_do() {
 #[tokio::test]
 async fn a_commit_is_packed_as_it_is_stored_with_only_what_leads_to_it() {
     let script = "git tag v1 HEAD~; git switch -qc pr; ln -s ./sub//b link; chmod +x a
+        ln -s ../link sub/up; ln -s sub folder; ln -s loop loop; ln -s ../a out; ln -s /a root
         echo 'a export-ignore' > .gitattributes; git add .; git commit -qm three
         git switch -q trunk; git commit -qm private --allow-empty; git tag v2; echo dirty > a";
     let (top, _) = send(script, "r").await;
@@ -273,10 +274,14 @@ async fn a_commit_is_packed_as_it_is_stored_with_only_what_leads_to_it() {
     let look = "git fsck; git status --porcelain; git log --all --topo-order --format=%s; git tag; tail -n1 a";
     assert_eq!(unpacked("r", Reach::Tip, look).await, "three\n10\n");
     assert_eq!(unpacked("r", Reach::All, look).await, "three\ntwo\none\nv1\n10\n");
-    assert_eq!(unpacked("r/sub", Reach::All, "ls -A").await, "b\n");
+    assert_eq!(unpacked("r/sub", Reach::All, "ls -A").await, "b\nup\n");
 
     let project = Project::open(&top.path().join("r")).await.unwrap();
     let commit = project.commit("pr").await.unwrap();
-    assert_eq!(commit.read(Path::new("./link")).await.unwrap().unwrap(), b"b\n");
-    assert_eq!(commit.read(Path::new("sub")).await.unwrap(), None);
+    for path in ["./link", "sub/up", "folder/b"] {
+        assert_eq!(commit.read(Path::new(path)).await.unwrap().unwrap(), b"b\n", "{path}");
+    }
+    for path in ["sub", "none", "a/b", "loop", "out", "root"] {
+        assert_eq!(commit.read(Path::new(path)).await.unwrap(), None, "{path}");
+    }
 }
