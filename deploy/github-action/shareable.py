@@ -43,7 +43,11 @@ def pack(state: Path, copy: Path) -> int:
     names = [name for name in FILES if (state / name).exists()]
     names += [f"data/blobs/{blob}" for blob in os.listdir(state / "data/blobs") if blob in named]
     tar = ["tar", "--create", "--file=-", "--sparse", "--numeric-owner"]
-    return subprocess.call([*tar, "-C", str(copy), DATABASE, "-C", str(state), *names])
+    # A blob's content never changes. Tar says that it has, and exits with 1, whenever another
+    # daemon on the same `image_dir` links the file.
+    tar.append("--warning=no-file-changed")
+    status = subprocess.call([*tar, "-C", str(copy), DATABASE, "-C", str(state), *names])
+    return 0 if status == 1 else status
 
 
 if __name__ == "__main__":
