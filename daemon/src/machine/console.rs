@@ -94,9 +94,12 @@ pub fn explain(console: &str) -> Halt {
         |line: &str| line.chars().filter(|c| !c.is_control()).take(200).collect::<String>();
     let find =
         |text: &str| console.rfind(text).and_then(|at| console[at..].lines().next()).map(printable);
-    let (reason, detail) = if let Some(line) =
-        find("blastwall-agent: fatal:").or_else(|| find("Kernel panic"))
-    {
+    // After an oops, the panic's own line does not say where the kernel was.
+    let panic = find("Kernel panic").map(|line| match find("RIP: 0010:") {
+        Some(place) => printable(&format!("{line} ({place})")),
+        None => line,
+    });
+    let (reason, detail) = if let Some(line) = find("blastwall-agent: fatal:").or(panic) {
         (EndReason::GuestPanic, line)
     } else if let Some(line) = find("reboot: ") {
         (EndReason::GuestShutdown, line)
@@ -119,6 +122,11 @@ mod tests {
                 "[1.0] Kernel panic - not syncing: x\r\n[1.1] trace",
                 EndReason::GuestPanic,
                 "Kernel panic - not syncing: x",
+            ),
+            (
+                "RIP: 0010:f+0x1\r\nRIP: 0033:0x7f\r\nKernel panic - not syncing: x",
+                EndReason::GuestPanic,
+                "Kernel panic - not syncing: x (RIP: 0010:f+0x1)",
             ),
             ("[9.0] reboot: Power\x1b down\r\n", EndReason::GuestShutdown, "reboot: Power down"),
             ("", EndReason::VmmCrashed, "the VMM exited without a word"),
