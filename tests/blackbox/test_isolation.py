@@ -3,6 +3,7 @@
 import os
 import subprocess
 
+import pytest
 from harness import tier
 from harness.host import Process
 from harness.outside import WEB
@@ -103,3 +104,10 @@ def test_a_sandbox_reaches_neither_another_sandbox_nor_the_daemon(api, create, o
         output.finish()
         assert output.stdout == b"up\nb'owner'\n"
     assert probe(client, control="http('web.corp.example.com')") == {"control": WEB}
+
+
+@pytest.mark.vmm("qemu")
+def test_an_emulated_kernel_avoids_the_instruction_that_qemu_gets_wrong(box):
+    flags = box.run(["grep", "-m1", "^flags", "/proc/cpuinfo"]).split()
+    assert "sse2" in flags
+    assert "cx16" not in flags

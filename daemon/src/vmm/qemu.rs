@@ -22,6 +22,9 @@ use crate::sys;
 
 const CONTROL_SOCKET: &str = "qmp.sock";
 pub const STATE_SOCKET: &str = "state.sock";
+/// QEMU 7.2 can leave garbage in the flags after this instruction, which the kernel's allocator uses
+/// all the time. An interrupt at that moment is a double fault. Programs still see the feature.
+const NO_CMPXCHG16B: &str = "clearcpuid=cx16";
 
 pub struct Qemu;
 
@@ -121,7 +124,7 @@ impl Driver for Qemu {
             let khz = cycle_rate_khz().await;
             let kernel_args = format!(
                 "{KERNEL_ARGS} reboot=t tsc_early_khz={khz} tsc=reliable no_timer_check \
-                 blastwall.link=serial blastwall.disks=vda,vdb,vdc"
+                 {NO_CMPXCHG16B} blastwall.link=serial blastwall.disks=vda,vdb,vdc"
             );
             let mut args = machine_args(shape);
             args.extend(
