@@ -21,6 +21,7 @@ def second(scratch, outside):
     daemon.wipe()
 
 
+@pytest.mark.heavy
 def test_a_restored_backup_resumes_its_paused_sandboxes_beside_the_original(
     own_daemon, second, scratch, outside, unconfigured_cli
 ):

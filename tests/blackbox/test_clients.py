@@ -24,6 +24,7 @@ def assert_downloaded_through_the_proxy(sandbox, outside, path):
     assert any(holds(event, path=path, outcome="allowed") for event in sandbox.events("request"))
 
 
+@pytest.mark.heavy
 def test_pip_installs(downloader, outside):
     downloader.run(["pip", "install", "-i", f"https://{PACKAGES}/simple/", "greeting"])
     assert downloader.run("python3 -c 'import greeting as g; print(g.TEXT)'") == "from the index\n"
@@ -31,6 +32,7 @@ def test_pip_installs(downloader, outside):
     assert_downloaded_through_the_proxy(downloader, outside, wheel)
 
 
+@pytest.mark.heavy
 def test_apt_installs(downloader, outside):
     content.publish_deb(outside.files)
     # The repository is not signed, which has nothing to do with TLS.
@@ -41,6 +43,7 @@ def test_apt_installs(downloader, outside):
     assert_downloaded_through_the_proxy(downloader, outside, "/apt/greeting.deb")
 
 
+@pytest.mark.heavy
 @pytest.mark.timeout(4 * tier.PATIENCE)
 def test_npm_installs(downloader, outside):
     registry = f"https://{PACKAGES}/npm/"
@@ -62,6 +65,7 @@ def test_debians_java_packages_find_what_they_need(governed):
     governed.run("test -d /usr/share/man/man1")
 
 
+@pytest.mark.heavy
 def test_git_clones_and_pushes_with_a_secret_to_the_allowed_branches(governed, outside, secret):
     repository = content.Repository(outside.files, "work.git")
     rule = {"host": GIT, "paths": ["/git/work.git/**"], "git_push": {"branches": ["agent/*"]}}

@@ -22,6 +22,7 @@ def assert_only_these_machines_remain(state, ids):
     eventually(check)
 
 
+@pytest.mark.heavy
 @pytest.mark.first
 def test_a_first_start_killed_while_it_builds_leaves_no_broken_template(own_daemon):
     own_daemon.wipe()

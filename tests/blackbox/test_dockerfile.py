@@ -135,6 +135,7 @@ CONTEXT = {
 }
 
 
+@pytest.mark.heavy
 def test_every_instruction_leaves_what_it_would_under_docker(api, create, name):
     args = {"BASE": "base", "GREETING": "hello", "STRAY": ""}
     built = build(api, EVERYTHING, CONTEXT, name, args=args).ready()

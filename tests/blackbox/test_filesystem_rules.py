@@ -113,6 +113,7 @@ def tar_of(name):
     return packed.getvalue()
 
 
+@pytest.mark.heavy
 def test_ordinary_work_goes_on_inside_the_rules(ruled):
     work = """
         set -e
@@ -134,6 +135,7 @@ os.rename("a", "../.config/a"); os.link("../.config/a", "a")'
     assert shown.split() == ["own", "24", "80"]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("user", ["user", "root"])
 def test_nothing_changes_outside_the_writable_paths(ruled, user):
     state = "stat -c '%n %s %a %U %Y %Z %h' /srv/data /srv/data/* /dev/null; cat /srv/data/file"

@@ -4,6 +4,7 @@ import os
 import subprocess
 
 import pytest
+
 from harness import tier
 from harness.host import Process
 from harness.outside import WEB

@@ -158,6 +158,7 @@ def test_observing_lets_through_only_what_lacks_a_rule_and_suggests_it(create, o
     assert outside.paths() == ["/read", "/write", "/other"] * 2
 
 
+@pytest.mark.heavy
 def test_a_policy_learnt_from_pip_lets_it_install_and_blocks_another_host(cli, outside):
     cli("run", "--learn", "learnt.toml", "--", "sh", "-c", INSTALL).expect(0)
     learnt = tomllib.loads((cli.home / "learnt.toml").read_text())["egress"]

@@ -107,6 +107,7 @@ def disposable_daemon(own_daemon):
         yield own_daemon
 
 
+@pytest.mark.heavy
 def test_a_sandbox_paused_before_an_upgrade_resumes_on_its_old_vmm_and_agent(
     disposable_daemon, scratch
 ):

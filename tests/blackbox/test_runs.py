@@ -107,6 +107,7 @@ printf '\\e]0;owned\\a::add-mask::x\\n'
 """
 
 
+@pytest.mark.heavy
 def test_a_hostile_commit_gains_nothing_and_the_next_run_is_warm_and_clean(api, outside, secret):
     secret.store(hosts=[API, GIT_HOST])
     project = Project(outside, "hostile")

@@ -4,6 +4,8 @@ import re
 import time
 from datetime import datetime
 
+import pytest
+
 from harness import tier
 from harness.tier import MIB
 from harness.wait import threads
@@ -111,6 +113,7 @@ def test_a_destroyed_sandbox_stays_readable_and_refuses_work(api, create):
     assert sandbox.inspect() == record
 
 
+@pytest.mark.heavy
 def test_a_new_shape_is_built_once_and_its_sizes_are_enforced(api, create):
     builds = api.metric("blastwall_snapshot_builds_total")
     size = {"vcpus": 2, "memory_mib": 300, "disk_mib": 256}

@@ -77,6 +77,7 @@ def machine(scratch, own_daemon):
     return Machine(scratch, own_daemon)
 
 
+@pytest.mark.heavy
 def test_run_as_root_starts_a_private_daemon_and_leaves_nothing_running(
     machine, own_daemon, outside
 ):
@@ -119,6 +120,7 @@ def test_setup_installs_a_unit_that_starts_the_daemon_where_systemd_runs(machine
     assert machine.cli("ls", "--json").json() == []
 
 
+@pytest.mark.heavy
 def test_setup_never_falls_back_to_emulation_and_its_advice_works(machine, own_daemon):
     flags = ["--state-dir", own_daemon.state.path, "--listen", "127.0.0.1:0"]
     machine("setup", *flags, mounts=WITHOUT_KVM).refusal("--vmm qemu")

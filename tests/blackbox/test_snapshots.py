@@ -262,6 +262,7 @@ def test_a_truncated_snapshot_is_refused_by_name_and_boot_gives_its_files(api, o
     assert_nothing_leaked(own_daemon)
 
 
+@pytest.mark.heavy
 def test_a_snapshot_from_another_host_boots_from_its_disk_and_says_so(api, own_daemon):
     source, elsewhere = Witness(api.create()), "another CPU under another kernel"
     id = snapshot(source.sandbox)["id"]
