@@ -109,6 +109,8 @@ impl Driver {
                 self.started = true;
                 wire.consume(length);
             }
+            // Before the streams, since a busy one takes all the room that the link has gained.
+            self.open_next(cx)?;
             self.run_streams(cx)?;
             while self.open_next(cx)? {
                 self.run_streams(cx)?;

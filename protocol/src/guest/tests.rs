@@ -323,3 +323,27 @@ async fn running_out_of_patience_names_the_last_error() {
     assert_eq!(error.kind(), ErrorKind::TimedOut);
     assert!(error.to_string().contains("no socket yet"), "{error}");
 }
+
+#[test]
+fn a_request_is_answered_while_uploads_keep_the_link_full() {
+    run(async {
+        let client = connected(Medium::Serial, vec![]).await;
+        let (echoed, mut progress) = tokio::sync::watch::channel(0);
+        for _ in 0..8 {
+            let (mut sender, mut receiver) =
+                client.open(&Request::Dial { port: 7 }).await.unwrap().split();
+            let echoed = echoed.clone();
+            tokio::spawn(async move { while sender.send_data(&[0; 1 << 16]).await.is_ok() {} });
+            tokio::spawn(async move {
+                while let Ok(Frame::Data(data)) = receiver.recv::<Reply>().await {
+                    echoed.send_modify(|bytes| *bytes += data.len());
+                }
+            });
+        }
+        progress.wait_for(|&bytes| bytes > 4 << 20).await.unwrap();
+        tokio::select! {
+            reply = client.call(&Request::Sync) => assert_eq!(reply.unwrap(), Reply::Done),
+            _ = progress.wait_for(|&bytes| bytes > 16 << 20) => panic!("the request got no turn"),
+        }
+    });
+}
