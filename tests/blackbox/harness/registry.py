@@ -87,7 +87,10 @@ def write_layout(path, layers, config=None, *, foreign=None):
         settings = platform | {"config": config or {}, "rootfs": rootfs}
         packed = [blob(f"{_TYPE}.layer.v1.tar+{how}", _pack(tar, how)) for tar, how in layers]
         fields = {"config": blob(f"{_TYPE}.config.v1+json", settings), "layers": packed}
-        return document("manifest", fields, platform=platform)
+        # A newer skopeo adds this to an index that lacks it, and so cannot keep its digest.
+        zstd = {"annotations": {"io.github.containers.compression.zstd": "true"}}
+        more = zstd if any(how == "zstd" for _, how in layers) else {}
+        return document("manifest", fields, platform=platform, **more)
 
     top = manifest("amd64", layers)
     if foreign:
