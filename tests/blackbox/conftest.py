@@ -24,6 +24,12 @@ from harness.terminal import on_a_terminal  # noqa: E402
 from harness.wait import threads  # noqa: E402
 
 LOG_TAIL_LINES = 40
+# Together too slow for the lab, and mostly about what is the same on every VMM.
+HEAVY_FILES = """
+    access api approvals audit backup cli cli_long_lived cli_policy clients command_rules
+    company_proxy doctor events file_operations filesystem_rules keys limits observability
+    operation policies quotas request_rules setup tenants
+"""
 # Where each daemon's log stood when the current test began.
 _log_offsets = {}
 
@@ -50,8 +56,9 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         part = "shared" if "daemon" in item.fixturenames else "own"
         on_this_vmm = all(marker.args == (tier.VMM,) for marker in item.iter_markers("vmm"))
-        heavy = tier.LAB and item.get_closest_marker("heavy")
-        left_out = heavy and not config.getoption("thorough")
+        subject = item.path.stem.removeprefix("test_")
+        heavy = item.get_closest_marker("heavy") or subject in HEAVY_FILES.split()
+        left_out = tier.LAB and heavy and not config.getoption("thorough")
         return on_this_vmm and not left_out and config.getoption("part") in (None, part)
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])

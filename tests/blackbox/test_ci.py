@@ -22,6 +22,7 @@ def run_id(output):
     return re.search(r"==> run (\w{32})", output)[1]
 
 
+@pytest.mark.heavy
 def test_a_failing_tree_is_summed_up_and_can_be_looked_into(cli, scratch):
     description = """
         [[step]]

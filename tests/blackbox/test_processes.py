@@ -257,6 +257,7 @@ for near, far in inner:
     assert len(outside.connections) == 3
 
 
+@pytest.mark.heavy
 def test_a_guest_with_no_disk_or_processes_left_is_still_inspected_and_destroyed(api, box, create):
     sandbox = create(disk_mib=256)
     sandbox.upload("kept", b"old")
