@@ -126,6 +126,7 @@ def test_the_operators_rates_reach_resumed_forked_and_adopted_sandboxes(own_daem
         assert_disk_is_limited(limited)
 
 
+@pytest.mark.heavy
 def test_when_memory_runs_short_sandboxes_wait_or_pause_and_lose_nothing(
     own_daemon, scratch, meanwhile
 ):

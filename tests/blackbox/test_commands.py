@@ -147,6 +147,7 @@ def test_orphans_are_reaped_and_exit_codes_stay_with_their_owners(box):
     eventually(no_zombies)
 
 
+@pytest.mark.heavy
 def test_running_out_of_memory_is_named_and_the_sandbox_carries_on(create):
     sandbox = create()
     result = sandbox.exec(["python3", "-S", "-c", "[b'x' * 2**24 for _ in range(64)]"])

@@ -38,6 +38,7 @@ def test_a_first_start_killed_while_it_builds_leaves_no_broken_template(own_daem
     assert_only_these_machines_remain(own_daemon.state, [])
 
 
+@pytest.mark.heavy
 def test_a_later_start_keeps_the_key_the_records_and_the_snapshot(own_daemon):
     api = own_daemon.start()
     key, sandbox = api.key, api.create(labels={"kept": "yes"})
@@ -51,6 +52,7 @@ def test_a_later_start_keeps_the_key_the_records_and_the_snapshot(own_daemon):
     assert api.metric("blastwall_snapshot_builds_total") == 0
 
 
+@pytest.mark.heavy
 def test_draining_destroys_everything(own_daemon):
     api = own_daemon.start(on_shutdown="drain", pool=POOL)
     sandbox = api.create()
@@ -62,6 +64,7 @@ def test_draining_destroys_everything(own_daemon):
     assert sandbox.inspect()["state"] == "ended"
 
 
+@pytest.mark.heavy
 def test_by_default_sandboxes_outlive_the_daemon_and_pooled_machines_do_not(own_daemon):
     api = own_daemon.start(on_shutdown=None, pool=POOL)
     sandbox = api.create(env={"KEPT": "variable"})
@@ -76,6 +79,7 @@ def test_by_default_sandboxes_outlive_the_daemon_and_pooled_machines_do_not(own_
     sandbox.wait_for_file("went")
 
 
+@pytest.mark.heavy
 def test_the_start_after_a_kill_adopts_live_sandboxes_and_reclaims_the_rest(own_daemon):
     state = own_daemon.state
     api = own_daemon.start(spare_slots=0)
@@ -101,6 +105,7 @@ def test_the_start_after_a_kill_adopts_live_sandboxes_and_reclaims_the_rest(own_
     assert_only_these_machines_remain(state, [])
 
 
+@pytest.mark.heavy
 def test_egress_is_closed_while_no_daemon_runs_and_the_policy_returns_with_one(own_daemon, outside):
     allowed, denied = "web.corp.example.com", "denied.corp.example.com"
     api = own_daemon.start(spare_slots=0)

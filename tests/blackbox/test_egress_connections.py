@@ -33,6 +33,7 @@ def test_git_clones_from_an_allowed_server(guest):
     assert guest.download("project/README") == b"from the repository\n"
 
 
+@pytest.mark.heavy
 def test_a_plain_pip_install_works_from_an_allowed_index(guest):
     guest.run(["pip", "install", "-i", "https://packages.corp.example.com/simple/", "greeting"])
     assert guest.run(["python3", "-c", "import greeting as g; print(g.TEXT)"]) == "from the index\n"

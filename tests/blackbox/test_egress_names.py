@@ -294,6 +294,7 @@ def test_a_sandbox_cannot_allow_what_the_operator_denies(guest, outside):
     outside.assert_untouched()
 
 
+@pytest.mark.heavy
 def test_the_operators_list_is_a_ceiling_and_the_hosts_resolver_is_the_default(own_daemon, outside):
     api = own_daemon.start(egress={"resolvers": None, "allow": ["*.inside.corp.example.com"]})
     found = probe(

@@ -47,6 +47,7 @@ def assert_ended(witness, reason, cause):
     assert sandbox.wait_for_end() == (reason, cause)
 
 
+@pytest.mark.heavy
 def test_each_ending_is_typed_and_spares_the_neighbour(own_daemon):
     api = own_daemon.start(spare_slots=0)
     crashed = Witness(api.create())
@@ -69,6 +70,7 @@ def test_each_ending_is_typed_and_spares_the_neighbour(own_daemon):
     assert_nothing_leaked(own_daemon)
 
 
+@pytest.mark.heavy
 def test_a_silent_agent_and_a_pause_past_the_retention_end_a_sandbox(own_daemon):
     # Set up under the default limits, which a busy host cannot trip.
     api = own_daemon.start(spare_slots=0, on_shutdown="keep")
@@ -87,6 +89,7 @@ def test_a_silent_agent_and_a_pause_past_the_retention_end_a_sandbox(own_daemon)
     assert_nothing_leaked(own_daemon)
 
 
+@pytest.mark.heavy
 @pytest.mark.timeout(600)
 def test_concurrent_requests_in_any_order_never_give_a_server_error(own_daemon):
     api = own_daemon.start(spare_slots=0)

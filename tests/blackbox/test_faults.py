@@ -182,6 +182,7 @@ def test_a_daemon_killed_at_any_step_loses_and_leaks_nothing(faults, change, pyt
     assert_nothing_leaked(faults.daemon)
 
 
+@pytest.mark.heavy
 def test_pages_saved_for_a_snapshot_that_was_never_made_are_in_the_next(faults):
     """A VMM may save each changed page only once."""
     witness = Witness(faults.api.create())
@@ -204,6 +205,7 @@ def disk(own_daemon):
         yield disk
 
 
+@pytest.mark.heavy
 def test_a_full_host_disk_fails_a_pause_or_snapshot_and_the_sandbox_runs_on(own_daemon, disk):
     api = own_daemon.start(spare_slots=0)
     witness = Witness(api.create())

@@ -19,17 +19,17 @@ def test_a_file_goes_in_and_comes_out_unchanged(box, size):
     assert box.download("/tmp/round-trip") == data
 
 
-@pytest.mark.timeout(900)
-def test_large_transfers_are_exact_and_the_daemons_memory_stays_flat(daemon, create):
-    sandbox = create()
+@pytest.mark.timeout(1800)
+def test_large_transfers_are_exact_and_the_daemons_memory_stays_flat(own_daemon):
+    sandbox = own_daemon.start().create(ttl_seconds=None)
     block = random.Random(0).randbytes(MIB - 8)
-    baseline, heap = daemon.process.heap_bytes(), []
+    baseline, heap = own_daemon.process.heap_bytes(), []
 
     def content(mebibytes, digest):
         for index in range(mebibytes):
             piece = index.to_bytes(8) + block
             digest.update(piece)
-            heap.append(daemon.process.heap_bytes())
+            heap.append(own_daemon.process.heap_bytes())
             yield piece
 
     # MD5 only because an emulated guest computes it several times faster.

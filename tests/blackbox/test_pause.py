@@ -40,6 +40,7 @@ def test_a_process_answers_after_every_pause_and_no_host_process_stays(api, own_
     assert_nothing_leaked(own_daemon)
 
 
+@pytest.mark.heavy
 def test_lines_survive_five_pauses_and_a_command_wakes_the_sandbox(api):
     sandbox = api.create(idle_pause_seconds=3)
     for number in range(5):
@@ -48,6 +49,7 @@ def test_lines_survive_five_pauses_and_a_command_wakes_the_sandbox(api):
     assert sandbox.run("cat lines") == "0\n1\n2\n3\n4\n"
 
 
+@pytest.mark.heavy
 def test_looking_does_not_wake_and_the_deadline_stands_still(api, own_daemon):
     witness = Witness(api.create(ttl_seconds=5000))
     sandbox = witness.sandbox
@@ -83,6 +85,7 @@ def test_looking_does_not_wake_and_the_deadline_stands_still(api, own_daemon):
     assert_nothing_leaked(own_daemon)
 
 
+@pytest.mark.heavy
 def test_expiry_can_pause_instead_of_destroying(api):
     witness = Witness(api.create(on_expiry="pause"))
     witness.sandbox.update(ttl_seconds=1)
@@ -92,6 +95,7 @@ def test_expiry_can_pause_instead_of_destroying(api):
     assert witness.sandbox.inspect()["expires_at"] is None
 
 
+@pytest.mark.heavy
 def test_a_busy_cpu_and_live_traffic_are_not_idle(api, own_daemon):
     host = "chat.corp.example.com"
     # Nothing comes on descriptor 4, so reading it waits without the cost of a new process.

@@ -5,6 +5,8 @@ import signal
 import time
 from concurrent.futures import FIRST_COMPLETED, wait
 
+import pytest
+
 from harness import tier
 from harness.wait import threads, until
 
@@ -45,6 +47,7 @@ def test_a_burst_that_empties_the_pool_is_served_by_restores(create):
         sandbox.run(["mkdir", "only-mine"])
 
 
+@pytest.mark.heavy
 def test_each_restore_of_an_old_snapshot_has_the_time_and_its_own_entropy_and_identity(own_daemon):
     api = own_daemon.start()
     # The snapshot was taken before this, so a clock left as it was is then wrong by too much.
@@ -63,6 +66,7 @@ def test_each_restore_of_an_old_snapshot_has_the_time_and_its_own_entropy_and_id
     assert_the_first_command_sees_the_hosts_time(api.create())
 
 
+@pytest.mark.heavy
 def test_a_pooled_machine_that_died_is_not_handed_out(own_daemon):
     api = own_daemon.start(pool={"base": {"min": 1, "max": 1}}, spare_slots=0)
     wait_for_idle(api, 1)
@@ -72,6 +76,7 @@ def test_a_pooled_machine_that_died_is_not_handed_out(own_daemon):
     assert api.create().run("echo alive") == "alive\n"
 
 
+@pytest.mark.heavy
 def test_a_full_host_queues_creates_up_to_a_bound_and_then_refuses(own_daemon):
     api = own_daemon.start(capacity={"sandboxes": 1, "queue": 1, "wait_seconds": 1})
     holder = api.create()
@@ -92,6 +97,7 @@ def test_a_full_host_queues_creates_up_to_a_bound_and_then_refuses(own_daemon):
         assert queued.result().json(201)["state"] == "running"
 
 
+@pytest.mark.heavy
 def test_memory_is_a_limit_too_and_pooled_machines_give_way(own_daemon):
     api = own_daemon.start(capacity={"memory_mib": 600}, pool={"base": {"min": 1, "max": 1}})
     wait_for_idle(api, 1)

@@ -347,6 +347,7 @@ def test_a_run_waits_for_its_tenants_quota_and_is_hidden_from_others(api):
     stranger.post(f"{run.path}/cancel", None).problem(404, "run_not_found")
 
 
+@pytest.mark.heavy
 def test_runs_carry_on_after_the_daemon_is_killed(own_daemon, outside):
     settings = {"on_shutdown": "keep", "spare_slots": 0, "runs": {"concurrency": 1}}
     api = own_daemon.start(**settings)

@@ -251,6 +251,7 @@ def test_a_bad_secret_is_refused_without_repeating_its_value(api, secret):
     api.post("/v1/secrets", good).problem(409, "secret_exists")
 
 
+@pytest.mark.heavy
 def test_a_used_value_is_in_no_memory_disk_record_log_or_answer(own_daemon, outside):
     settings = {"on_shutdown": "keep", "spare_slots": 0, "env": {"BLASTWALL_LOG": "trace"}}
     api = own_daemon.start(**settings)

@@ -53,6 +53,7 @@ def age(sandbox):
     sandbox.run(["date", "--set=2001-01-01"], user="root")
 
 
+@pytest.mark.heavy
 def test_a_named_snapshot_outlives_its_sandbox_and_its_blobs_stay_while_used(api, own_daemon):
     source = Witness(api.create(env={"KEPT": "variable"}, allow=ALLOW))
     age(source.sandbox)
@@ -91,6 +92,7 @@ def test_a_named_snapshot_outlives_its_sandbox_and_its_blobs_stay_while_used(api
     assert_nothing_leaked(own_daemon)
 
 
+@pytest.mark.heavy
 def test_snapshots_during_heavy_output_restore_and_cost_the_source_nothing(api):
     source = api.create()
     script = "i=0; until [ -e stop ]; do seq $((i + 1)) $((i += 20000)); done; echo $i >&2"

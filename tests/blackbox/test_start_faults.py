@@ -1,10 +1,13 @@
 """A start that fails at any step gives back all that it had taken."""
 
+import pytest
+
 from harness.wait import eventually
 
 STEPS = ["slot.prepared", "restore.equipped", "restore.loaded", "restore.ready", "create.claimed"]
 
 
+@pytest.mark.heavy
 def test_a_create_that_fails_at_any_step_leaks_nothing(own_daemon, scratch):
     scratch.chmod(0o777)
     state = own_daemon.state

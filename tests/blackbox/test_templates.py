@@ -273,6 +273,7 @@ def server(api, _registry):
     return ready(api, name="server", image=f"{_registry.host}/team/app", **commands)
 
 
+@pytest.mark.heavy
 def test_a_started_server_is_in_every_clone_and_outlives_its_template(api, create, server, image):
     assert "starting\n" in [event.get("text") for event in log(api, server["id"])]
     ready(api, name="web", template="server")

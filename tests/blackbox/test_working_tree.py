@@ -84,6 +84,7 @@ def test_a_repository_goes_in_without_secrets_and_every_kind_of_change_comes_bac
     assert contents(scratch / "patched") == contents(repo)
 
 
+@pytest.mark.heavy
 def test_a_plain_directory_comes_back_after_a_timeout_whatever_the_rules_and_user(cli, scratch):
     sh(scratch, "mkdir plain; echo old > plain/file; echo private > plain/private")
     policy = '[commands]\ndefault = "deny"\nallow = ["tee *"]\n[filesystem]\nwritable = ["."]\n'
@@ -125,6 +126,7 @@ def test_a_conflict_changes_nothing_and_keeps_the_patch(cli, repo):
     assert sh(repo, script) == "theirs\ntheirs\n"
 
 
+@pytest.mark.heavy
 def test_without_a_terminal_sensitive_files_are_refused_unless_a_flag_accepts_them(cli, repo):
     agent = r"""mv one .envrc; mkdir -p .vscode .GIT/hooks; touch .GIT/hooks/x
         touch "$(printf '.vscode/\033[2J')"; ln -s /etc/passwd out"""
@@ -151,6 +153,7 @@ def test_on_a_terminal_sensitive_files_are_applied_once_confirmed(api, repo, ter
     assert (repo / ".envrc").read_text() == "typed\n"
 
 
+@pytest.mark.heavy
 def test_changes_that_cannot_come_back_keep_their_sandbox(api, cli, repo):
     agent = "echo work > one; truncate -s 1G huge"
     result = cli("run", "--dir", repo, "--apply", "--label", "tree=kept", "-c", agent)
