@@ -47,7 +47,6 @@ def assert_ended(witness, reason, cause):
     assert sandbox.wait_for_end() == (reason, cause)
 
 
-@pytest.mark.heavy
 def test_each_ending_is_typed_and_spares_the_neighbour(own_daemon):
     api = own_daemon.start(spare_slots=0)
     crashed = Witness(api.create())

@@ -205,7 +205,6 @@ def disk(own_daemon):
         yield disk
 
 
-@pytest.mark.heavy
 def test_a_full_host_disk_fails_a_pause_or_snapshot_and_the_sandbox_runs_on(own_daemon, disk):
     api = own_daemon.start(spare_slots=0)
     witness = Witness(api.create())

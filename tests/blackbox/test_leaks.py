@@ -62,7 +62,6 @@ def use_and_destroy(api, index):
     sandbox.destroy()
 
 
-@pytest.mark.heavy
 @pytest.mark.timeout(900)
 def test_many_sandboxes_and_vanishing_clients_leave_nothing_behind(own_daemon):
     api = own_daemon.start(pool={"base": {"min": 1, "max": 1}}, spare_slots=1)
