@@ -7,7 +7,6 @@ use tokio::sync::watch;
 
 /// A client's next request usually follows within this time.
 const LULL: Duration = Duration::from_millis(40);
-/// Background work is put off, never starved.
 const LONGEST_DEFERRAL: Duration = Duration::from_secs(2);
 
 pub struct Foreground {
@@ -32,18 +31,20 @@ impl Foreground {
     }
 
     /// Waits for a moment in which background work delays nobody.
-    pub async fn lull(&self) {
+    pub async fn quiet(&self) {
         let mut requests = self.requests.subscribe();
-        let quiet = async {
-            loop {
-                requests.wait_for(|&count| count < self.crowd).await.ok();
-                let crowded = requests.wait_for(|&count| count >= self.crowd);
-                if tokio::time::timeout(LULL, crowded).await.is_err() {
-                    return;
-                }
+        loop {
+            requests.wait_for(|&count| count < self.crowd).await.ok();
+            let crowded = requests.wait_for(|&count| count >= self.crowd);
+            if tokio::time::timeout(LULL, crowded).await.is_err() {
+                return;
             }
-        };
-        tokio::time::timeout(LONGEST_DEFERRAL, quiet).await.ok();
+        }
+    }
+
+    /// As `quiet`, for work that may be put off but not starved.
+    pub async fn lull(&self) {
+        tokio::time::timeout(LONGEST_DEFERRAL, self.quiet()).await.ok();
     }
 }
 
@@ -65,8 +66,9 @@ mod tests {
         let (busy, start) = (foreground.busy(), Instant::now());
         foreground.lull().await;
         assert_eq!(start.elapsed(), LONGEST_DEFERRAL);
+        assert!(tokio::time::timeout(9 * LONGEST_DEFERRAL, foreground.quiet()).await.is_err());
         drop(busy);
         foreground.lull().await;
-        assert_eq!(start.elapsed(), LONGEST_DEFERRAL + LULL);
+        assert_eq!(start.elapsed(), 10 * LONGEST_DEFERRAL + LULL);
     }
 }

@@ -145,7 +145,8 @@ impl Machines {
                     while spares.slots.lock().len() >= count {
                         spares.taken.notified().await;
                     }
-                    this.foreground.lull().await;
+                    // A request that finds no spare makes its own, for the same work.
+                    this.foreground.quiet().await;
                 };
                 if spares.closed.run_until_cancelled(needed).await.is_none() {
                     return;
