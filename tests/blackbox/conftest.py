@@ -15,7 +15,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import namespaces, tier  # noqa: E402
+from harness import clients, namespaces, tier  # noqa: E402
 from harness.cli import Cli  # noqa: E402
 from harness.daemon import Daemon  # noqa: E402
 from harness.outside import Outside  # noqa: E402
@@ -43,6 +43,7 @@ def pytest_addoption(parser):
 def pytest_sessionstart():
     if problems := list(tier.problems()):
         raise pytest.UsageError("; ".join(problems))
+    clients.make_importable()
     namespaces.isolate()
     # The daemon's unprivileged processes must be able to reach their state directory.
     os.umask(0o022)

@@ -1,0 +1,1 @@
+//! Blastwall's tools for the Model Context Protocol.
