@@ -94,8 +94,9 @@ async fn answer(guest: Arc<Guest>, mut channel: Channel, request: Request) {
             Err(_) => Ok(Reply::Done),
         },
         Request::Export => return files::export(channel, guest.changes.clone()).await,
-        Request::File { user, cwd, path, op, rules } => {
-            return files::serve(channel, user, cwd, path, op, guest.confiner.rules(&rules)).await;
+        Request::File { user, cwd, path, op, rules, unhindered } => {
+            let rights = files::Rights { user, unhindered, rules: guest.confiner.rules(&rules) };
+            return files::serve(channel, rights, cwd, path, op).await;
         }
         Request::Dial { port } => return dial::serve(channel, port).await,
     };

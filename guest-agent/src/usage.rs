@@ -11,6 +11,7 @@ pub const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 pub struct Memory {
     pub total: u64,
     pub available: u64,
+    cached: u64,
 }
 
 pub fn measure(disk: &Disk) -> io::Result<Usage> {
@@ -19,6 +20,7 @@ pub fn measure(disk: &Disk) -> io::Result<Usage> {
         workload_cpu_micros: workload_cpu_micros()?,
         memory_used_bytes: memory.total.saturating_sub(memory.available),
         memory_total_bytes: memory.total,
+        memory_cached_bytes: memory.cached,
         disk_used_bytes: disk.f_blocks.saturating_sub(disk.f_bavail) * disk.f_frsize,
         disk_total_bytes: disk.f_blocks * disk.f_frsize,
     })
@@ -27,7 +29,11 @@ pub fn measure(disk: &Disk) -> io::Result<Usage> {
 pub fn memory() -> io::Result<Memory> {
     let text = fs::read_to_string("/proc/meminfo")?;
     let bytes = |key| counter(&text, key) * 1024;
-    Ok(Memory { total: bytes("MemTotal:"), available: bytes("MemAvailable:") })
+    Ok(Memory {
+        total: bytes("MemTotal:"),
+        available: bytes("MemAvailable:"),
+        cached: bytes("Cached:"),
+    })
 }
 
 /// Sums every top-level cgroup, because container engines make theirs beside the agent's.

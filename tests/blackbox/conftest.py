@@ -15,7 +15,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import clients, namespaces, tier  # noqa: E402
+from harness import clients, e2b, namespaces, tier  # noqa: E402
 from harness.cli import Cli  # noqa: E402
 from harness.daemon import Daemon  # noqa: E402
 from harness.outside import Outside  # noqa: E402
@@ -217,6 +217,11 @@ def own_daemon(_own_daemon):
 @pytest.fixture
 def cli(scratch, api):
     return Cli(scratch, BLASTWALL_URL=api.url, BLASTWALL_API_KEY=api.key)
+
+
+@pytest.fixture
+def e2b_env(api, monkeypatch):
+    e2b.point_at(api, monkeypatch)
 
 
 @pytest.fixture

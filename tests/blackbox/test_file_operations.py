@@ -263,7 +263,10 @@ def test_a_recursive_watch_follows_old_and_new_directories(files):
             ("removed", "old/file"),
         ]
         files.put("last", b"x")
-        expected = [("created", "new"), ("created", "last"), ("modified", "last")]
+        expected = [
+            ("created", "new"),
+            *((kind, "last") for kind in ("created", "attributes", "modified")),
+        ]
         assert changes_until(shallow, "modified", "last") == expected
 
 

@@ -48,23 +48,28 @@ pub async fn require_key(
     next: Next,
 ) -> Result<Response> {
     let holder = identify(&api, &mut request)?;
+    Ok(run_as(&api, holder, request, next).await)
+}
+
+/// Holds the request to the quotas of its key's tenant, and to the key's life.
+pub async fn run_as(api: &Shared, holder: Caller, mut request: Request, next: Next) -> Response {
     let (caller, admitted) = match admit(&api.service, holder.clone(), &mut request) {
         Ok(admitted) => admitted,
-        Err(error) => return Ok(turn_away(holder, error)),
+        Err(error) => return turn_away(holder, error),
     };
     request.extensions_mut().insert(caller.clone());
     request.extensions_mut().insert(admitted.clone());
     // A key may revoke itself, and should hear that it did. Only a guest's port streams in
     // answer to a DELETE, and its tunnel ends with the key.
     if request.method() == Method::DELETE {
-        return Ok(next.run(request).await);
+        return next.run(request).await;
     }
     let mut lapsed = caller.lapsed().boxed().fuse();
     tokio::select! {
         biased;
-        error = &mut lapsed => Ok(turn_away(caller, error)),
+        error = &mut lapsed => turn_away(caller, error),
         response = next.run(request) => {
-            Ok(response.map(|body| Body::new(Revocable { body, lapsed, _admitted: admitted })))
+            response.map(|body| Body::new(Revocable { body, lapsed, _admitted: admitted }))
         }
     }
 }

@@ -70,7 +70,7 @@ pub fn discard(body: axum::body::Body) {
     tokio::spawn(tokio::time::timeout(Duration::from_secs(10), read));
 }
 
-fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+pub fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let bytes = if bytes.trim_ascii().is_empty() { b"{}" } else { bytes };
     let malformed = |error: serde_json::Error| {

@@ -48,7 +48,7 @@ impl Place {
     }
 
     fn within<'a>(self, caller: &'a Caller, sandbox: &'a str) -> FileTarget<'a> {
-        FileTarget { caller, sandbox, path: self.path, user: self.user }
+        FileTarget::new(caller, sandbox, self.path, self.user)
     }
 }
 
@@ -73,7 +73,7 @@ async fn upload(
 }
 
 /// A browser that is sent here must not run what a guest wrote, in the API's origin.
-fn serve(download: Download, media_type: &'static str) -> Response {
+pub(super) fn serve(download: Download, media_type: &'static str) -> Response {
     let headers = [
         (header::CONTENT_TYPE, media_type),
         (header::CONTENT_SECURITY_POLICY, "sandbox"),
@@ -97,7 +97,7 @@ async fn upload_file(
     mut query: Query,
     body: Body,
 ) -> Result<StatusCode> {
-    let op = FileOp::Write { mode: mode(query.optional("mode")?)? };
+    let op = FileOp::write(mode(query.optional("mode")?)?);
     upload(&api, Place::from(query)?.within(&caller, &id), op, body).await
 }
 
@@ -226,7 +226,7 @@ async fn watch_files(
     mut query: Query,
 ) -> Result<Response> {
     let recursive = query.flag("recursive")?;
-    Ok(ndjson::respond(
-        api.service.watch_files(Place::from(query)?.within(&caller, &id), recursive).await?.map(Ok),
-    ))
+    let watch =
+        api.service.watch_files(Place::from(query)?.within(&caller, &id), recursive).await?;
+    Ok(ndjson::respond(watch.into_events().map(Ok)))
 }

@@ -5,6 +5,7 @@ mod audit;
 mod auth;
 mod connections;
 mod cors;
+mod e2b;
 mod events;
 mod extract;
 mod files;
@@ -57,6 +58,7 @@ pub struct Api {
     pub builds: Arc<Builds>,
     pub runs: Arc<Runs>,
     pub tickets: Tickets,
+    pub e2b: e2b::Memory,
     /// A preview's URL, with `*` for its token.
     pub preview_url: String,
     /// Whether sandboxes can be created without waiting for a first snapshot.
@@ -101,11 +103,18 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
 
 pub fn router(api: Shared) -> Router {
     let guarded = Router::from(guarded()).merge(ports::routes());
-    guarded
+    let routes = guarded
         .route_layer(from_fn(connections::occupy))
         .route_layer(from_fn_with_state(api.clone(), audit::record))
         .route_layer(from_fn_with_state(api.clone(), auth::require_key))
-        .merge(health::open())
+        .merge(e2b::routes(&api))
+        .merge(health::open());
+    let in_sandboxes = e2b::inner_routes(&api).map(|routes| finish(routes, api.clone()));
+    finish(routes, api).layer(from_fn_with_state(in_sandboxes, e2b::divert))
+}
+
+fn finish(routes: Router<Shared>, api: Shared) -> Router {
+    routes
         .fallback(problem::no_route)
         .method_not_allowed_fallback(problem::wrong_method)
         .layer(from_fn(head::check))

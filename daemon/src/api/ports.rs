@@ -96,7 +96,7 @@ async fn guest_port(
     Ok(response)
 }
 
-fn confine(headers: &mut HeaderMap, prefix: &str, requested: &str) {
+pub(super) fn confine(headers: &mut HeaderMap, prefix: &str, requested: &str) {
     let is_forbidden =
         |name: &str| FORBIDDEN.contains(&name) || name.starts_with("access-control-");
     for name in

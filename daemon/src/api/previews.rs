@@ -8,10 +8,10 @@ use blastwall_protocol::rest::{CreatePreview, Preview};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::Shared;
 use super::extract::{Input, Path};
 use super::problem::Result;
 use super::relay::relay;
+use super::{Api, Shared, e2b};
 use crate::sandbox::{Caller, Error};
 
 pub fn routes() -> OpenApiRouter<Shared> {
@@ -38,17 +38,28 @@ async fn create_preview(
     Ok((StatusCode::CREATED, Json(Preview { url, port, expires_at: preview.expires_at })))
 }
 
-async fn visit(State(api): State<Shared>, mut request: Request) -> Result<Response> {
-    let host = request.headers().get(header::HOST).and_then(|host| host.to_str().ok());
-    let (token, _) = host.and_then(|host| host.split_once('.')).ok_or(Error::PreviewNotFound)?;
-    let tunnel = api.service.dial_preview(&token.to_ascii_lowercase()).await?;
-    // A client that sends its key with every request must not hand it to the guest.
+/// A client that sends its key with every request must not hand it to the guest. The guest's
+/// server also expects a path where a proxy's client sends a URL.
+pub(super) fn hide_key(api: &Api, request: &mut Request) {
     if super::auth::caller(&api.service, request.headers()).is_ok() {
         request.headers_mut().remove(header::AUTHORIZATION);
     }
     *request.uri_mut() =
         request.uri().path_and_query().cloned().map(Into::into).unwrap_or_default();
-    let mut response = relay(tunnel, request).await?;
+}
+
+async fn visit(State(api): State<Shared>, request: Request) -> Result<Response> {
+    let host = request.headers().get(header::HOST).and_then(|host| host.to_str().ok());
+    let (label, _) = host.and_then(|host| host.split_once('.')).ok_or(Error::PreviewNotFound)?;
+    let label = label.to_ascii_lowercase();
+    let mut response = match e2b::visit(&api, &label, request).await {
+        Ok(response) => response,
+        Err(mut request) => {
+            let tunnel = api.service.dial_preview(&label).await?;
+            hide_key(&api, &mut request);
+            relay(tunnel, request).await?
+        }
+    };
 
     let headers = response.headers_mut();
     // A cookie with a domain would reach the other previews.

@@ -2,12 +2,14 @@
 
 mod audit;
 mod dockerfile;
+mod e2b;
 mod runs;
 mod templates;
 mod tenants;
 
 pub use audit::*;
 pub use dockerfile::*;
+pub use e2b::*;
 pub use runs::*;
 pub use templates::*;
 pub use tenants::*;
@@ -71,3 +73,5 @@ pub const COMMENT_BYTES: usize = 4096;
 pub const UPLOADS: usize = 256;
 /// All of a tenant's uploads together.
 pub const UPLOAD_BYTES: u64 = 32 << 30;
+/// Those that the proxy adds for one sandbox.
+pub const ADDED_HEADERS: usize = 200;

@@ -142,7 +142,7 @@ impl Job {
     async fn make_directory(&self, caller: &Caller, sandbox: &str) -> Outcome<String> {
         let mut refusal = String::new();
         for path in DIRECTORIES {
-            let target = FileTarget { caller, sandbox, path: GuestPath::new(path), user: None };
+            let target = FileTarget::new(caller, sandbox, GuestPath::new(path), None);
             match self.service.file_entry(target, FileOp::MakeDir { mode: None }).await {
                 Ok(made) => return Ok(made.path),
                 Err(error @ Error::Guest(_)) => refusal = error.to_string(),

@@ -155,7 +155,7 @@ impl Fetch<'_> {
         to: &mut (impl AsyncWrite + Unpin),
     ) -> Outcome<Option<u64>> {
         let (caller, sandbox, path) = (self.caller, &*self.sandbox, GuestPath::new(path));
-        let target = FileTarget { caller, sandbox, path, user: None };
+        let target = FileTarget::new(caller, sandbox, path, None);
         let mut chunks = pin!(self.job.service.download(target, op).await?.into_stream());
         let mut size = 0;
         while let Some(chunk) = chunks.try_next().await? {

@@ -220,6 +220,6 @@ impl<'a> Lane<'a> {
         // Without the slash that an empty path would leave, which would follow a link.
         let path: PathBuf = Path::new(&self.directory).join(path).components().collect();
         let path = GuestPath::new(path);
-        FileTarget { caller: self.caller, sandbox: &self.sandbox, path, user }
+        FileTarget::new(self.caller, &self.sandbox, path, user)
     }
 }

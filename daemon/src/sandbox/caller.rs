@@ -63,6 +63,11 @@ impl Caller {
         caller
     }
 
+    /// For a token that stands for the key in one sandbox, which the key must be able to see.
+    pub fn limited_to(self, sandbox: Id) -> Self {
+        Self { sandbox: self.sandbox.or(Some(sandbox)), ..self }
+    }
+
     /// `None` for `admin.key`.
     pub(super) fn key_id(&self) -> Option<Id> {
         self.key.split('@').next()?.parse().ok()
@@ -109,7 +114,7 @@ impl Caller {
     }
 
     /// As `need`, for a request that itself keeps a one-sandbox key to its sandbox.
-    pub(super) fn need_within(&self, scope: Scope) -> Result<()> {
+    pub fn need_within(&self, scope: Scope) -> Result<()> {
         let held = self.scopes.contains(&scope) || self.scopes.contains(&Scope::Operator);
         if held { Ok(()) } else { Err(Error::ScopeMissing(scope)) }
     }

@@ -13,7 +13,9 @@ use super::idempotency::Reserved;
 use super::policy::{Compiled, check_processes};
 use super::quota::Room;
 use super::revive::{Revived, Source};
-use super::{Caller, Error, Idempotency, Result, Scope, Service, check, process, view};
+use super::{
+    Caller, Error, Header, Idempotency, Notes, Result, Scope, Service, check, process, view,
+};
 use crate::config::Shape;
 use crate::fault;
 use crate::id::Id;
@@ -40,11 +42,35 @@ enum Origin {
     Snapshot(Id, Source),
 }
 
+/// What a front end can give a sandbox beyond the request.
+#[derive(Default)]
+pub struct Extras {
+    pub notes: Notes,
+    pub headers: Vec<Header>,
+}
+
 impl Service {
     pub async fn create(
         self: &Arc<Self>,
         caller: &Caller,
+        request: CreateSandbox,
+        once: Option<Idempotency>,
+    ) -> Result<rest::Sandbox> {
+        self.create_with(caller, request, Extras::default(), once).await
+    }
+
+    /// The policy of its tenant's sandboxes that name none.
+    pub fn default_policy(&self, caller: &Caller) -> Result<Policy> {
+        let default = self.tenants.get(&caller.tenant)?.terms().record.default_policy.clone();
+        // A run's sandbox is closed until a step's policy opens it.
+        Ok(default.filter(|_| caller.work.is_none()).unwrap_or_default())
+    }
+
+    pub async fn create_with(
+        self: &Arc<Self>,
+        caller: &Caller,
         mut request: CreateSandbox,
+        extras: Extras,
         once: Option<Idempotency>,
     ) -> Result<rest::Sandbox> {
         caller.need(Scope::Sandboxes)?;
@@ -53,11 +79,8 @@ impl Service {
         let chosen =
             self.chosen_policy(caller, request.policy.take(), request.policy_name.as_deref());
         let account = self.tenants.get(&caller.tenant)?;
-        // A run's sandbox is closed until a step's policy opens it.
-        let default =
-            || account.terms().record.default_policy.clone().filter(|_| caller.work.is_none());
-        let chosen = chosen.await?.or_else(default);
-        let mut settings = self.settings(caller, &request, chosen.unwrap_or_default())?;
+        let chosen = chosen.await?.map_or_else(|| self.default_policy(caller), Ok)?;
+        let mut settings = self.settings(caller, &request, extras, chosen)?;
         let policy = self.compile(&settings.policy)?;
         let wait = self.wait(request.wait_seconds)?;
         let reserved = self.reserve(caller, once, 1).await?;
@@ -119,6 +142,7 @@ impl Service {
         &self,
         caller: &Caller,
         request: &CreateSandbox,
+        extras: Extras,
         policy: Policy,
     ) -> Result<Settings> {
         check::env(&request.env)?;
@@ -134,6 +158,8 @@ impl Service {
             ceilings: caller.ceilings.to_vec(),
             work: caller.work,
             rates: self.rates(request.rates)?,
+            notes: extras.notes,
+            headers: self.seal_headers(&caller.tenant, extras.headers)?,
         })
     }
 

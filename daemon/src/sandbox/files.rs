@@ -4,9 +4,10 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use blastwall_protocol::guest::{
-    Channel, Control, Entry, EntryKind, FileOp, Frame, GuestPath, Reply, Request,
+    Channel, Client, Control, Entry, EntryKind, FileOp, Frame, GuestPath, MAX_ATTRIBUTE_BYTES,
+    Reply, Request,
 };
-use blastwall_protocol::rest::{self, Page, WatchEvent};
+use blastwall_protocol::rest::{self, Page};
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
 
@@ -22,11 +23,25 @@ pub struct FileTarget<'a> {
     pub sandbox: &'a str,
     pub path: GuestPath,
     pub user: Option<String>,
+    /// Owners and modes do not stand in the way, as for root, whom any caller may name.
+    pub unhindered: bool,
+}
+
+impl<'a> FileTarget<'a> {
+    pub fn new(
+        caller: &'a Caller,
+        sandbox: &'a str,
+        path: GuestPath,
+        user: Option<String>,
+    ) -> Self {
+        Self { caller, sandbox, path, user, unhindered: false }
+    }
 }
 
 /// The channel of one request, on which a wrong answer is a violation.
-struct Exchange {
-    channel: Channel,
+pub(super) struct Exchange {
+    pub channel: Channel,
+    pub agent: Option<Client>,
     journal: Arc<Journal>,
 }
 
@@ -37,8 +52,12 @@ pub struct Download {
 }
 
 impl Service {
-    async fn open_file(&self, target: FileTarget<'_>, op: FileOp) -> Result<(Exchange, Hold)> {
-        let FileTarget { caller, sandbox, path, user } = target;
+    pub(super) async fn open_file(
+        &self,
+        target: FileTarget<'_>,
+        op: FileOp,
+    ) -> Result<(Exchange, Hold)> {
+        let FileTarget { caller, sandbox, path, user, unhindered } = target;
         caller.need(Scope::Use)?;
         check::not_empty("path", &path.0, limits::PATH_BYTES)?;
         user.as_ref()
@@ -48,9 +67,9 @@ impl Service {
         let template = sandbox.template()?;
         let rules = sandbox.path_rules(&template);
         let (user, cwd) = (user.unwrap_or(template.user), template.cwd.map(GuestPath::new));
-        let channel = agent.open(&Request::File { user, cwd, path, op, rules }).await;
+        let channel = agent.open(&Request::File { user, cwd, path, op, rules, unhindered }).await;
         let channel = channel.map_err(Error::on_channel)?;
-        Ok((Exchange { channel, journal: sandbox.journal.clone() }, hold))
+        Ok((Exchange { channel, agent: Some(agent), journal: sandbox.journal.clone() }, hold))
     }
 
     /// For `Stat` and `MakeDir`.
@@ -103,26 +122,6 @@ impl Service {
         }
     }
 
-    /// A watch keeps no sandbox awake, and its last event says why it ended.
-    pub async fn watch_files(
-        &self,
-        target: FileTarget<'_>,
-        recursive: bool,
-    ) -> Result<impl Stream<Item = WatchEvent> + use<>> {
-        let (mut exchange, _starting) = self.open_file(target, FileOp::Watch { recursive }).await?;
-        exchange.reply().await?;
-        let changes = futures::stream::unfold(Some(exchange), async |open: Option<Exchange>| {
-            let mut exchange = open?;
-            let error = match exchange.reply().await {
-                Ok(Reply::Change(change)) => return Some((view::change(change), Some(exchange))),
-                Ok(_) => exchange.misspoke(),
-                Err(error) => error,
-            };
-            Some((WatchEvent::End { reason: error.to_string() }, None))
-        });
-        Ok(futures::stream::iter([WatchEvent::Start]).chain(changes))
-    }
-
     /// For `Read`, `Pack` and `Collect`.
     pub async fn download(&self, target: FileTarget<'_>, op: FileOp) -> Result<Download> {
         let (mut exchange, _hold) = self.open_file(target, op).await?;
@@ -137,7 +136,7 @@ impl Service {
         op: FileOp,
         body: impl Stream<Item = Result<Bytes, E>>,
     ) -> Result<()> {
-        let (Exchange { channel, journal }, _hold) = self.open_file(target, op).await?;
+        let (Exchange { channel, journal, .. }, _hold) = self.open_file(target, op).await?;
         let (mut sender, mut receiver) = channel.split();
         let send = async {
             let mut body = pin!(body.map(|chunk| chunk.map_err(|_| Error::BodyCut)));
@@ -161,7 +160,7 @@ impl Service {
 impl Download {
     /// For a request that is answered with data at once.
     pub(super) fn on(channel: Channel, journal: Arc<Journal>, _hold: Hold) -> Self {
-        Self { exchange: Exchange { channel, journal }, is_directory: false, _hold }
+        Self { exchange: Exchange { channel, agent: None, journal }, is_directory: false, _hold }
     }
 
     /// Ends with an error, not quietly, if the contents are cut short.
@@ -191,7 +190,7 @@ pub(super) fn done(frame: std::io::Result<Frame<Reply>>) -> Result<()> {
 }
 
 impl Exchange {
-    async fn reply(&mut self) -> Result<Reply> {
+    pub async fn reply(&mut self) -> Result<Reply> {
         let frame = self.channel.recv().await;
         self.checked(frame)
     }
@@ -200,7 +199,7 @@ impl Exchange {
         reply(frame).inspect_err(violation::check(&self.journal, REQUEST))
     }
 
-    fn misspoke(&self) -> Error {
+    pub fn misspoke(&self) -> Error {
         violation::misspoke(&self.journal, REQUEST);
         Error::GuestMisbehaved
     }
@@ -208,8 +207,12 @@ impl Exchange {
     /// Bounds what a guest can make the daemon hold for one entry.
     fn plausible(&self, entry: Entry) -> Result<Entry> {
         let target = entry.link_target.as_ref().map_or(0, |target| target.0.len());
-        let bytes = entry.path.0.len() + target + entry.owner.len() + entry.group.len();
-        (bytes <= 3 * limits::PATH_BYTES).then_some(entry).ok_or_else(|| self.misspoke())
+        let resolved = entry.resolved.as_ref().map_or(0, |resolved| resolved.path.0.len());
+        let names = entry.path.0.len() + target + resolved + entry.owner.len() + entry.group.len();
+        let attributes = entry.attributes.iter().map(|(name, value)| name.len() + value.len());
+        (names <= 4 * limits::PATH_BYTES && attributes.sum::<usize>() <= MAX_ATTRIBUTE_BYTES)
+            .then_some(entry)
+            .ok_or_else(|| self.misspoke())
     }
 
     async fn entry(&mut self) -> Result<Entry> {

@@ -267,6 +267,7 @@ impl Owner {
         let mut record = SandboxRecord { state, machine: None, origin: None, ..before };
         (record.ended, record.paused_for) = (Some(ended.clone()), None);
         record.settings.env.clear();
+        record.settings.headers.clear();
 
         fault::step("end.begun").ok();
         let measured = async {

@@ -224,6 +224,10 @@ impl Service {
         self.attach_secrets(sandbox);
     }
 
+    pub(super) fn live_by_id(&self, id: Id) -> Option<Arc<Sandbox>> {
+        self.live.lock().get(&id).cloned()
+    }
+
     pub(super) fn forget(&self, id: Id) {
         self.live.lock().remove(&id);
     }

@@ -159,6 +159,11 @@ impl Service {
         }
     }
 
+    pub fn open_upload(&self, caller: &Caller, id: &str) -> Result<std::fs::File> {
+        let (id, _) = self.uploads.find(caller, id)?;
+        std::fs::File::open(self.uploads.path(id)).map_err(|_| Error::UploadNotFound(id.into()))
+    }
+
     pub fn delete_upload(&self, caller: &Caller, id: &str) -> Result<()> {
         may_upload(caller)?;
         self.uploads.find(caller, id).map(|(id, _)| self.uploads.remove(id))

@@ -120,6 +120,7 @@ pub fn usage(usage: guest::Usage) -> rest::SandboxMetrics {
         cpu_ms: usage.workload_cpu_micros / 1000,
         memory_used_bytes: usage.memory_used_bytes,
         memory_total_bytes: usage.memory_total_bytes,
+        memory_cached_bytes: usage.memory_cached_bytes,
         disk_used_bytes: usage.disk_used_bytes,
         disk_total_bytes: usage.disk_total_bytes,
     }
@@ -132,19 +133,33 @@ pub fn file(entry: Entry) -> rest::FileInfo {
         name: entry.path.as_path().file_name().unwrap_or_default().to_string_lossy().into_owned(),
         path: entry.path.to_string(),
         encoded_path: percent_encode(&entry.path.0, ESCAPED_IN_QUERY).to_string(),
-        kind: match entry.kind {
-            EntryKind::File => FileType::File,
-            EntryKind::Directory => FileType::Directory,
-            EntryKind::Symlink => FileType::Symlink,
-            EntryKind::Other => FileType::Other,
-        },
+        kind: file_type(entry.kind),
         size_bytes: entry.size,
-        mode: format!("{:04o}", entry.mode & 0o7777),
+        mode: octal(entry.mode),
         owner: entry.owner,
         group: entry.group,
         modified_at: DateTime::from_timestamp_millis(modified).unwrap_or_default(),
         link_target: entry.link_target.map(|target| target.to_string()),
+        resolved: entry.resolved.map(|end| rest::ResolvedLink {
+            path: end.path.to_string(),
+            kind: file_type(end.kind),
+            mode: octal(end.mode),
+        }),
+        attributes: entry.attributes,
     }
+}
+
+fn file_type(kind: EntryKind) -> FileType {
+    match kind {
+        EntryKind::File => FileType::File,
+        EntryKind::Directory => FileType::Directory,
+        EntryKind::Symlink => FileType::Symlink,
+        EntryKind::Other => FileType::Other,
+    }
+}
+
+fn octal(mode: u32) -> String {
+    format!("{:04o}", mode & 0o7777)
 }
 
 /// One row more than the page shows whether there is another page.

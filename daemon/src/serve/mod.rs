@@ -109,6 +109,7 @@ async fn serve(
         runs,
         service: service.clone(),
         tickets: Default::default(),
+        e2b: Default::default(),
         preview_url,
         ready: AtomicBool::new(false),
         origins: RwLock::new(service.config.allowed_origins()?),

@@ -68,6 +68,19 @@ pub struct Settings {
     pub work: Option<Id>,
     #[serde(default)]
     pub rates: Rates,
+    /// Kept for the front end that made it. No client reads or writes them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub notes: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub headers: Vec<SealedHeader>,
+}
+
+/// A header that the proxy sets on the sandbox's requests to a host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SealedHeader {
+    pub host: String,
+    pub name: String,
+    pub sealed: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

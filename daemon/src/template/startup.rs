@@ -39,7 +39,8 @@ pub(super) async fn make_usable(machine: &Machine, info: &TemplateInfo) -> Resul
         ("USER", info.user.as_str(), "/", FileOp::Stat),
     ] {
         let (user, path) = (user.into(), GuestPath::new(path));
-        let request = Request::File { user, cwd: None, path, op, rules: Vec::new() };
+        let request =
+            Request::File { user, cwd: None, path, op, rules: Vec::new(), unhindered: false };
         let answer = guard(machine, Duration::ZERO, machine.agent.call(&request)).await?;
         if let Reply::Failed(failure) = answer {
             return Err(Fault::Template(format!("its {what}: {}", clip(&failure.message))));

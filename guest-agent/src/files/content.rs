@@ -1,5 +1,6 @@
 //! Reading and replacing one regular file.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, BufRead, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
@@ -12,7 +13,7 @@ use rustix::io::Errno;
 use super::entries::Describer;
 use super::peer::Peer;
 use super::temporary::Temporary;
-use super::{invalid, present, rules, tree};
+use super::{attributes, invalid, present, rules, tree};
 use crate::confine::Use;
 
 /// The kernel's own limit.
@@ -45,7 +46,12 @@ pub fn open_regular(path: &Path) -> io::Result<(File, Metadata)> {
     Ok((file, metadata))
 }
 
-pub fn write(peer: &mut Peer, path: &Path, mode: Option<u32>) -> io::Result<Reply> {
+pub fn write(
+    peer: &mut Peer,
+    path: &Path,
+    mode: Option<u32>,
+    extended: &BTreeMap<String, String>,
+) -> io::Result<Reply> {
     rules::allow(path, Use::Write)?;
     let (path, old) = follow_links(path)?;
     match &old {
@@ -57,11 +63,16 @@ pub fn write(peer: &mut Peer, path: &Path, mode: Option<u32>) -> io::Result<Repl
         None => tree::make_parents(&path)?,
     }
     if rules::is_lone_file(&path) {
-        return overwrite(peer, &path, mode);
+        // Nothing can be put beside it.
+        let mut file = File::create(&path)?;
+        receive(peer, &mut file)?;
+        attributes::write(&file, extended)?;
+        return mode.map_or(Ok(()), |mode| tree::set_mode(&path, mode)).map(|()| Reply::Done);
     }
     let temporary = Temporary::beside(&path)?;
     let mut file = temporary.create_file()?;
     receive(peer, &mut file)?;
+    attributes::write(&file, extended)?;
     let inherited = old.map_or(0o644, |old| {
         if fchown(&file, Some(old.uid()), Some(old.gid())).is_ok() {
             return old.mode();
@@ -73,14 +84,6 @@ pub fn write(peer: &mut Peer, path: &Path, mode: Option<u32>) -> io::Result<Repl
     // A program that is open for writing cannot be run.
     drop(file);
     temporary.rename_to(&path)?;
-    Ok(Reply::Done)
-}
-
-/// For a file that nothing can be put beside.
-fn overwrite(peer: &mut Peer, path: &Path, mode: Option<u32>) -> io::Result<Reply> {
-    let mut file = File::create(path)?;
-    receive(peer, &mut file)?;
-    mode.map_or(Ok(()), |mode| tree::set_mode(path, mode))?;
     Ok(Reply::Done)
 }
 

@@ -6,10 +6,10 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use blastwall_protocol::guest::{Entry, EntryKind, GuestPath, Reply};
+use blastwall_protocol::guest::{Entry, EntryKind, GuestPath, Reply, Resolved};
 
 use super::peer::Peer;
-use super::{present, rules};
+use super::{attributes, present, rules};
 use crate::account::{group_name, user_name};
 use crate::confine::Use;
 
@@ -22,17 +22,11 @@ pub struct Describer {
 
 impl Describer {
     pub fn describe(&mut self, path: &Path, metadata: &Metadata) -> Entry {
-        let kind = match metadata.file_type() {
-            kind if kind.is_file() => EntryKind::File,
-            kind if kind.is_dir() => EntryKind::Directory,
-            kind if kind.is_symlink() => EntryKind::Symlink,
-            _ => EntryKind::Other,
-        };
         let target = metadata.is_symlink().then(|| fs::read_link(path).ok()).flatten();
         let millis = metadata.mtime().saturating_mul(1000);
         Entry {
             path: GuestPath::new(path),
-            kind,
+            kind: kind(metadata),
             size: metadata.len(),
             mode: metadata.mode() & 0o7777,
             owner: self.users.entry(metadata.uid()).or_insert_with_key(|&id| user_name(id)).clone(),
@@ -43,8 +37,27 @@ impl Describer {
                 .clone(),
             modified_unix_millis: millis.saturating_add(metadata.mtime_nsec() / 1_000_000),
             link_target: target.map(GuestPath::new),
+            resolved: metadata.is_symlink().then(|| resolve(path)).flatten().map(Box::new),
+            attributes: attributes::read(path),
         }
     }
+}
+
+fn kind(metadata: &Metadata) -> EntryKind {
+    match metadata.file_type() {
+        kind if kind.is_file() => EntryKind::File,
+        kind if kind.is_dir() => EntryKind::Directory,
+        kind if kind.is_symlink() => EntryKind::Symlink,
+        _ => EntryKind::Other,
+    }
+}
+
+fn resolve(link: &Path) -> Option<Resolved> {
+    let path = fs::canonicalize(link).ok()?;
+    rules::allow(&path, Use::Inspect).ok()?;
+    let metadata = fs::metadata(&path).ok().filter(|metadata| !rules::is_cover(metadata))?;
+    let (kind, mode) = (kind(&metadata), metadata.mode() & 0o7777);
+    Some(Resolved { path: GuestPath::new(path), kind, mode })
 }
 
 pub fn stat(path: &Path) -> io::Result<Reply> {

@@ -4,6 +4,7 @@
 //! kernel decides what the user may do, credentials never reach another request, and a stuck disk
 //! blocks nothing else. Nothing here recurses: a deep tree must not overflow PID 1's stack.
 
+mod attributes;
 mod changes;
 mod collect;
 mod content;
@@ -25,7 +26,10 @@ use std::sync::Arc;
 
 use blastwall_protocol::guest::{Channel, Failure, FailureKind, FileOp, GuestPath, Reply};
 use rustix::process::{Gid, Uid, geteuid};
-use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use rustix::thread::{
+    CapabilitySet, capabilities, set_capabilities, set_thread_groups, set_thread_res_gid,
+    set_thread_res_uid,
+};
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, oneshot};
 
@@ -39,18 +43,28 @@ use crate::failure;
 /// A thread that is stuck in the kernel outlives its channel, so channels do not bound them.
 static THREADS: Semaphore = Semaphore::const_new(1024);
 
+pub struct Rights {
+    pub user: String,
+    /// What is made belongs to `user`, but no owner or mode stands in the way.
+    pub unhindered: bool,
+    pub rules: Option<Rules>,
+}
+
 /// Starts `op` on its own thread, which answers on `channel`.
 pub async fn serve(
     channel: Channel,
-    user: String,
+    Rights { user, unhindered, rules }: Rights,
     cwd: Option<GuestPath>,
     path: GuestPath,
     op: FileOp,
-    rules: Option<Rules>,
 ) {
     let work = move |peer: &mut Peer| {
         let account = Account::lookup(&user)?;
-        let work = || perform(peer, &account, cwd, &path, op);
+        let work = || {
+            let refused = |error| failure::from_io(format_args!("act as {}", account.name), &error);
+            assume(&account, unhindered).map_err(refused)?;
+            perform(peer, &account, cwd, &path, op)
+        };
         match &rules {
             Some(rules) => rules::confined(rules, work),
             None => work(),
@@ -99,8 +113,6 @@ fn perform(
     given: &GuestPath,
     op: FileOp,
 ) -> Result<Reply, Failure> {
-    let user = &account.name;
-    assume(account).map_err(|error| failure::from_io(format_args!("act as {user}"), &error))?;
     let home = &account.home;
     let base = cwd.map_or_else(|| home.clone(), |cwd| resolve(home, home, &cwd));
     let path = &resolve(home, &base, given);
@@ -112,7 +124,9 @@ fn perform(
             ("write", Err(io::Error::new(io::ErrorKind::IsADirectory, "the path ends in a slash")))
         }
         FileOp::Read => ("read", content::read(peer, path)),
-        FileOp::Write { mode } => ("write", content::write(peer, path, mode)),
+        FileOp::Write { mode, attributes } => {
+            ("write", content::write(peer, path, mode, &attributes))
+        }
         FileOp::Stat => ("inspect", entries::stat(path)),
         FileOp::List { after, limit } => ("list", entries::list(peer, path, after, limit)),
         FileOp::MakeDir { mode } => ("make the directory", tree::make_dir(path, mode)),
@@ -140,7 +154,7 @@ fn perform(
 }
 
 /// Changes this thread alone. The real and saved ids stay root's, so the user cannot signal it.
-fn assume(account: &Account) -> io::Result<()> {
+fn assume(account: &Account, unhindered: bool) -> io::Result<()> {
     let uid = Uid::from_raw(account.uid);
     if !uid.is_root() && uid == geteuid() {
         return Ok(());
@@ -148,7 +162,13 @@ fn assume(account: &Account) -> io::Result<()> {
     let groups: Vec<_> = account.groups.iter().copied().map(Gid::from_raw).collect();
     set_thread_groups(&groups)?;
     set_thread_res_gid(None, Gid::from_raw(account.gid), None)?;
-    Ok(set_thread_res_uid(None, uid, None)?)
+    set_thread_res_uid(None, uid, None)?;
+    if unhindered {
+        let mut held = capabilities(None)?;
+        held.effective |= held.permitted & (CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER);
+        set_capabilities(None, held)?;
+    }
+    Ok(())
 }
 
 /// `..` is left to the kernel, since it may follow a link.

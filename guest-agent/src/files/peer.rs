@@ -27,13 +27,16 @@ impl Peer {
         &self.runtime
     }
 
-    /// Waits for `event`, unless the host sends anything or closes the channel first.
-    pub fn wait_for<T>(&mut self, event: impl Future<Output = T>) -> Option<T> {
+    /// Waits for `event`, unless the host speaks first. Anything but a message counts as `End`.
+    pub fn wait_for<T>(&mut self, event: impl Future<Output = T>) -> Result<T, Control> {
         self.runtime.block_on(async {
             tokio::select! {
                 biased;
-                _ = self.channel.recv::<Control>() => None,
-                value = event => Some(value),
+                frame = self.channel.recv() => match frame {
+                    Ok(Frame::Message(control)) => Err(control),
+                    _ => Err(Control::End),
+                },
+                value = event => Ok(value),
             }
         })
     }

@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 use super::*;
 
 const PATIENCE: Duration = Duration::from_secs(60);
-const WRITE: FileOp = FileOp::Write { mode: None };
+const WRITE: FileOp = FileOp::write(None);
 
 pub struct Host {
     client: Client,
@@ -65,7 +65,8 @@ impl Host {
     async fn start(&mut self, path: &str, op: FileOp) -> Channel {
         let (ours, theirs) = self.pair().await;
         let cwd = Some(GuestPath::new(self.directory.path()));
-        serve(theirs, self.uid.to_string(), cwd, GuestPath::new(path), op, None).await;
+        let rights = super::Rights { user: self.uid.to_string(), unhindered: false, rules: None };
+        serve(theirs, rights, cwd, GuestPath::new(path), op).await;
         ours
     }
 
@@ -135,7 +136,7 @@ fn paths_start_in_the_base_or_the_home() {
 #[tokio::test]
 async fn a_write_makes_parents_follows_links_and_keeps_the_mode() {
     let mut host = Host::new().await;
-    assert_eq!(host.upload("a/b", FileOp::Write { mode: Some(0o750) }, b"").await, Reply::Done);
+    assert_eq!(host.upload("a/b", FileOp::write(Some(0o750)), b"").await, Reply::Done);
     symlink("a/b", host.path("link")).unwrap();
     let data: Vec<u8> = (0..300_000u32).flat_map(u32::to_le_bytes).collect();
     assert_eq!(host.upload("link", WRITE, &data).await, Reply::Done);
@@ -162,7 +163,7 @@ async fn an_aborted_write_leaves_only_the_old_file() {
 async fn the_users_rights_apply_and_only_regular_files_are_read() {
     let mut host = Host::new().await;
     let before = geteuid();
-    host.upload("closed", FileOp::Write { mode: Some(0) }, b"x").await;
+    host.upload("closed", FileOp::write(Some(0)), b"x").await;
     mknodat(CWD, host.path("fifo"), FileType::Fifo, Mode::from(0o666), 0).unwrap();
     assert_eq!(kind(host.call("closed", FileOp::Read).await), FailureKind::PermissionDenied);
     assert_eq!(kind(host.call("closed", WRITE).await), FailureKind::PermissionDenied);

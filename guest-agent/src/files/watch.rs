@@ -1,7 +1,8 @@
 //! Changes under a directory, from inotify.
 //!
 //! A new directory is watched first and read second, so nothing made in it is missed, though it
-//! may be reported twice. An upload appears as `Created` and `Modified`, without its temporary.
+//! may be reported twice. An upload appears as `Created`, `Attributes` and `Modified`, without its
+//! temporary.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -11,7 +12,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use blastwall_protocol::guest::{Change, ChangeKind, GuestPath, Reply};
+use blastwall_protocol::guest::{Change, ChangeKind, Control, GuestPath, Reply};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 use tokio::net::unix::pipe;
@@ -29,6 +30,8 @@ const KINDS: [(ReadFlags, ChangeKind); 6] = [
     (ReadFlags::MOVED_TO, ChangeKind::MovedTo),
     (ReadFlags::ATTRIB, ChangeKind::Attributes),
 ];
+/// More than the kernel keeps, so that catching up ends even in a directory that never rests.
+const QUEUED_EVENTS: usize = 20_000;
 const ROOT_GONE: ReadFlags =
     ReadFlags::DELETE_SELF.union(ReadFlags::MOVE_SELF).union(ReadFlags::IGNORED);
 
@@ -53,14 +56,26 @@ pub fn watch(peer: &mut Peer, root: &Path, recursive: bool) -> io::Result<Reply>
 
     let mut buffer = [MaybeUninit::uninit(); 8192];
     let mut events = inotify::Reader::new(&inotify, &mut buffer);
-    while let Some(ready) = peer.wait_for(inotify.readable()) {
-        ready?;
-        match inotify.try_io(|| watcher.handle(peer, &events.next()?)) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            outcome => outcome?,
+    loop {
+        match peer.wait_for(inotify.readable()) {
+            Ok(ready) => match ready
+                .and_then(|()| inotify.try_io(|| watcher.handle(peer, &events.next()?)))
+            {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                outcome => outcome?,
+            },
+            Err(Control::CatchUp) => {
+                for _ in 0..QUEUED_EVENTS {
+                    match events.next() {
+                        Err(Errno::AGAIN) => break,
+                        event => watcher.handle(peer, &event?)?,
+                    }
+                }
+                peer.send(&Reply::Done)?;
+            }
+            Err(_) => return Ok(Reply::End),
         }
     }
-    Ok(Reply::End)
 }
 
 struct Watcher<'a> {
@@ -104,8 +119,9 @@ impl Watcher<'_> {
             return Ok(());
         }
         if kind == ChangeKind::MovedTo && self.upload_cookie == Some(event.cookie()) {
-            report(peer, ChangeKind::Created, &path)?;
-            report(peer, ChangeKind::Modified, &path)?;
+            for kind in [ChangeKind::Created, ChangeKind::Attributes, ChangeKind::Modified] {
+                report(peer, kind, &path)?;
+            }
         } else {
             report(peer, kind, &path)?;
         }

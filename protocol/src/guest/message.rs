@@ -56,6 +56,9 @@ pub enum Request {
         path: GuestPath,
         op: FileOp,
         rules: Vec<PathRules>,
+        /// Files' owners and modes do not stand in the way, as for root. `rules` still do.
+        #[serde(default)]
+        unhindered: bool,
     },
     /// How the root differs from its image, as an uncompressed OCI layer. What the agent itself
     /// added is left out. → data frames, `End`
@@ -139,7 +142,12 @@ pub enum FileOp {
     Read,
     /// Followed by data frames and `End`. Makes parents, and replaces the file only at `End`.
     /// Without a mode, a replaced file keeps its own and a new one gets 0644. → `Done`
-    Write { mode: Option<u32> },
+    Write {
+        mode: Option<u32>,
+        /// Extended attributes in the `user.` namespace, by the rest of their names.
+        #[serde(default)]
+        attributes: BTreeMap<String, String>,
+    },
     /// Does not follow a final link. → `Entry`
     Stat,
     /// The directory's entries whose names sort after `after`, in byte order.
@@ -151,7 +159,8 @@ pub enum FileOp {
     Move { to: GuestPath },
     /// → `Done`
     Remove { recursive: bool },
-    /// → `Done` once watching, then a `Change` for each event until the channel closes.
+    /// → `Done` once watching, then a `Change` for each event until the channel closes. Each
+    /// `CatchUp` gets a `Done`, after all the changes that were made before it.
     Watch { recursive: bool },
     /// A directory's contents, or one file under its own name, as a tar stream.
     /// → `Entry`, data frames, `End`.
@@ -164,6 +173,12 @@ pub enum FileOp {
     /// As `Unpack`, but keeps owners and all that `Collect` sends, as a Dockerfile's `COPY` does.
     /// Only root can. → `Done`
     Place(Placement),
+}
+
+impl FileOp {
+    pub const fn write(mode: Option<u32>) -> Self {
+        Self::Write { mode, attributes: BTreeMap::new() }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -185,6 +200,8 @@ pub enum Control {
     Ack { stdout_offset: u64, stderr_offset: u64 },
     /// The host has stored the exit, so the agent can forget the process.
     Release,
+    /// Asks a watch for all that has happened so far.
+    CatchUp,
     /// No more data follows.
     End,
 }
@@ -282,6 +299,8 @@ pub struct Usage {
     pub workload_cpu_micros: u64,
     pub memory_used_bytes: u64,
     pub memory_total_bytes: u64,
+    #[serde(default)]
+    pub memory_cached_bytes: u64,
     pub disk_used_bytes: u64,
     pub disk_total_bytes: u64,
 }
@@ -299,6 +318,21 @@ pub struct Entry {
     pub group: String,
     pub modified_unix_millis: i64,
     pub link_target: Option<GuestPath>,
+    /// What a link leads to in the end, if that exists.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resolved: Option<Box<Resolved>>,
+    /// As for `Write`. Only text, and at most [`MAX_ATTRIBUTE_BYTES`] of names and values.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub attributes: BTreeMap<String, String>,
+}
+
+pub const MAX_ATTRIBUTE_BYTES: usize = 4096;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Resolved {
+    pub path: GuestPath,
+    pub kind: EntryKind,
+    pub mode: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -18,6 +20,20 @@ pub struct FileInfo {
     pub group: String,
     pub modified_at: DateTime<Utc>,
     pub link_target: Option<String>,
+    /// What a link leads to in the end, if that exists.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resolved: Option<ResolvedLink>,
+    /// Its extended attributes that are text, without the `user.` before their names.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub attributes: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ResolvedLink {
+    pub path: String,
+    #[serde(rename = "type")]
+    pub kind: FileType,
+    pub mode: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

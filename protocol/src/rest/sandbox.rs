@@ -175,6 +175,8 @@ pub struct SandboxMetrics {
     pub cpu_ms: u64,
     pub memory_used_bytes: u64,
     pub memory_total_bytes: u64,
+    /// Its page cache, most of which does not count as used.
+    pub memory_cached_bytes: u64,
     pub disk_used_bytes: u64,
     pub disk_total_bytes: u64,
 }

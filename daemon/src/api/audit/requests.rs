@@ -15,8 +15,8 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::api::Shared;
 use crate::api::extract::Query;
+use crate::api::{Shared, e2b};
 use crate::audit::{Audit, Draft, HOST};
 use crate::id::Id;
 use crate::sandbox::{Caller, excerpt};
@@ -56,12 +56,19 @@ impl Asked {
             return TO_GUEST;
         }
         let method = if self.method == "HEAD" { "GET" } else { self.method };
+        if let Some(operation) = e2b::operation(method, self.route()) {
+            return operation;
+        }
         let mut known = OPERATIONS.get(&self.route().replace("{*", "{")).into_iter().flatten();
         known.find(|(its, _)| *its == method).map_or("unknown", |(_, id)| id)
     }
 
     fn is_recorded(&self) -> bool {
-        !matches!(self.method, "GET" | "HEAD" | "OPTIONS")
+        // E2B's clients poll with a POST.
+        let changes = !matches!(self.method, "GET" | "HEAD" | "OPTIONS")
+            && !self.route().ends_with("/GetWatcherEvents");
+        changes
+            || self.operation() == TO_GUEST
             || self.route().split('/').any(|part| DISCLOSING.contains(&part))
     }
 
@@ -86,7 +93,10 @@ impl Asked {
         if let Some(problem) = problem {
             draft.detail["code"] = problem.code.as_str().into();
         }
-        if let Some(Caller { key, .. }) = caller {
+        if let Some(Caller { key, sandbox, .. }) = caller {
+            if !self.route().starts_with("/v1/") {
+                draft.sandbox = sandbox.map(String::from);
+            }
             let acting = key.split_once('@');
             draft.key = Some(acting.map_or(key.as_str(), |(id, _)| id).into());
             if acting.is_some() {
@@ -104,7 +114,7 @@ impl Asked {
             match pattern {
                 "{port}" => draft.detail["port"] = given.parse::<u16>().ok().into(),
                 _ if !is_safe || !pattern.starts_with('{') || pattern.starts_with("{*") => {}
-                "{id}" if self.route().starts_with("/v1/sandboxes/") => {
+                "{id}" if self.route().contains("/sandboxes/{id}") => {
                     draft.sandbox = Some(excerpt(&given));
                 }
                 _ => drop(draft.object.get_or_insert(excerpt(&given))),
@@ -166,6 +176,7 @@ fn refusal(response: &Response) -> Option<&'static str> {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Made {
+    #[serde(alias = "sandboxID", alias = "snapshotID", alias = "buildID")]
     id: Option<String>,
     name: Option<String>,
     items: Vec<Made>,
@@ -179,7 +190,11 @@ async fn name_what_was_made(response: Response, asked: &Asked, draft: &mut Draft
     }
     let (head, body) = response.into_parts();
     let bytes = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
-    let Made { id, name, items, .. } = serde_json::from_slice(&bytes).unwrap_or_default();
+    let made = match bytes.first() {
+        Some(b'[') => serde_json::from_slice(&bytes).map(|items| Made { items, ..Made::default() }),
+        _ => serde_json::from_slice(&bytes),
+    };
+    let Made { id, name, items, .. } = made.unwrap_or_default();
     if let Some(name) = &name {
         draft.detail["name"] = name.as_str().into();
     }

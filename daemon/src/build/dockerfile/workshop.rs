@@ -56,7 +56,7 @@ impl<'a> Workshop<'a> {
 
     /// With root's rights.
     pub fn file(&self, path: GuestPath) -> FileTarget<'_> {
-        FileTarget { caller: &self.job.caller, sandbox: &self.id, path, user: Some(ROOT.into()) }
+        FileTarget::new(&self.job.caller, &self.id, path, Some(ROOT.into()))
     }
 
     pub async fn run(&self, run: &Run) -> Result<()> {
@@ -64,7 +64,7 @@ impl<'a> Workshop<'a> {
         if let Some(script) = &run.script {
             let body = futures::stream::iter([Ok::<_, Infallible>(Bytes::from(script.clone()))]);
             let (target, write) =
-                (self.file(GuestPath::new(SCRIPT_PATH)), FileOp::Write { mode: Some(0o755) });
+                (self.file(GuestPath::new(SCRIPT_PATH)), FileOp::write(Some(0o755)));
             service.upload(target, write, body).await.map_err(in_guest)?;
         }
         let mut env = run.env.clone();

@@ -38,7 +38,7 @@ pub fn has_foreign(headers: &HeaderMap, is_ours: impl Fn(&[u8]) -> bool) -> bool
     })
 }
 
-fn is_credential(name: &HeaderName) -> bool {
+pub fn is_credential(name: &HeaderName) -> bool {
     let words = || name.as_str().split(['-', '_', '.']);
     words().any(|word| CREDENTIAL_WORDS.iter().any(|ending| word.ends_with(ending)))
         && !words().any(|word| HARMLESS_WORDS.contains(&word))

@@ -10,13 +10,13 @@ use hyper::header::{CONNECTION, HeaderName, HeaderValue};
 
 use super::mask::Finder;
 use super::redact::Redactor;
-use super::{credential, placeholder};
+use super::{Added, credential, placeholder};
 use crate::egress::policy::{Host, Path, Scope};
 
 /// Bounds how much a request can grow.
 const MAX_SWAPS: usize = 32;
 /// These route or frame a message, or end at the next hop.
-const CLOSED_HEADERS: [&str; 11] = [
+pub(super) const CLOSED_HEADERS: [&str; 11] = [
     "connection",
     "content-length",
     "expect",
@@ -48,6 +48,7 @@ pub struct Keyring {
     entries: Vec<Entry>,
     /// Placeholders that the sandbox was given, and that no longer have a secret.
     revoked: Vec<String>,
+    added: Vec<Added>,
 }
 
 struct Entry {
@@ -84,15 +85,20 @@ impl fmt::Debug for Keyring {
 impl Keyring {
     pub fn new(granted: Vec<Granted>) -> Keyring {
         let entry = |granted| Entry { granted, finder: OnceLock::new() };
-        Keyring { entries: granted.into_iter().map(entry).collect(), revoked: Vec::new() }
+        Keyring { entries: granted.into_iter().map(entry).collect(), ..Keyring::default() }
     }
 
     pub fn with_revoked(self, revoked: Vec<String>) -> Keyring {
         Keyring { revoked, ..self }
     }
 
+    pub fn with_added(self, added: Vec<Added>) -> Keyring {
+        Keyring { added, ..self }
+    }
+
     pub fn covers_host(&self, host: &Host, port: u16) -> bool {
         self.entries.iter().any(|entry| entry.granted.scope.covers_host(host, port))
+            || self.added.iter().any(|added| added.scope.covers_host(host, port))
     }
 
     /// Whether a header that usually holds a credential holds anything but our placeholders.
@@ -112,6 +118,7 @@ impl Keyring {
         tls: bool,
         headers: &mut HeaderMap,
     ) -> Result<Used, Misplaced> {
+        let echoes = ["TRACE", "TRACK"].iter().any(|echo| method.eq_ignore_ascii_case(echo));
         let mut used = Vec::new();
         let mut swapped = Vec::new();
         for (index, (name, value)) in headers.iter().enumerate() {
@@ -120,7 +127,7 @@ impl Keyring {
                     format!("is not bound to {host}:{port}")
                 } else if !tls {
                     "is sent only over TLS".to_owned()
-                } else if ["TRACE", "TRACK"].iter().any(|echo| method.eq_ignore_ascii_case(echo)) {
+                } else if echoes {
                     format!("is not sent with {method}, which echoes it")
                 } else if !secret.scope.covers(host, port, method, path) {
                     "is not bound to this method and path".to_owned()
@@ -144,7 +151,13 @@ impl Keyring {
             }
         }
         let bound = self.entries.iter().filter(|entry| entry.granted.scope.covers_host(host, port));
-        let finders: Vec<_> = bound.map(Entry::finder).collect();
+        let mut finders: Vec<_> = bound.map(Entry::finder).collect();
+        for added in self.added.iter().filter(|added| added.scope.covers_host(host, port)) {
+            finders.extend(added.finder());
+            if tls && !echoes {
+                headers.insert(added.name.clone(), added.value.clone());
+            }
+        }
         Ok(Used {
             names: BTreeSet::from_iter(used).into_iter().collect(),
             redactor: (!finders.is_empty()).then(|| Redactor::prepare(finders, method, headers)),

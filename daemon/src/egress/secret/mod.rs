@@ -3,6 +3,7 @@
 //! A value goes only into a request's header, over TLS, within its scope. No error and no `Debug`
 //! output here holds one.
 
+mod added;
 mod credential;
 mod forms;
 mod framing;
@@ -14,6 +15,7 @@ mod redact;
 #[cfg(test)]
 mod tests;
 
+pub use added::Added;
 pub use keyring::{Granted, Keyring, Misplaced, Used};
 pub use mask::Masker;
 pub use placeholder::PREFIX;

@@ -21,6 +21,7 @@ use crate::commands::Rules;
 use crate::egress::{Layer, PolicyError};
 use crate::id::sha256;
 use crate::limits;
+use crate::store::SandboxRecord;
 
 #[derive(Clone)]
 pub struct Compiled {
@@ -101,10 +102,19 @@ impl Service {
 impl Owner {
     /// Returns once the connections that the new policy forbids are closed.
     pub async fn replace_policy(&mut self, policy: Policy, compiled: Compiled) -> Result<()> {
-        self.admit(Request::Update)?;
-        let json = serde_json::to_vec(&policy).map_err(anyhow::Error::from)?;
         let mut record = self.record();
         record.settings.policy = policy;
+        self.take_up_policy(record, compiled).await
+    }
+
+    /// `compiled` is the policy that `record` has.
+    pub async fn take_up_policy(
+        &mut self,
+        record: SandboxRecord,
+        compiled: Compiled,
+    ) -> Result<()> {
+        self.admit(Request::Update)?;
+        let json = serde_json::to_vec(&record.settings.policy).map_err(anyhow::Error::from)?;
         self.commit(record, &[]).await?;
         let sandbox = &self.sandbox;
         sandbox

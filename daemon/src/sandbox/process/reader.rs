@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use blastwall_protocol::rest::{Chunk, OutputEvent, StreamName};
+use blastwall_protocol::rest::{self, Chunk, OutputEvent, StreamName};
 use futures::{Stream, StreamExt, stream};
 use tokio::sync::watch;
 
 use super::log::Piece;
 use super::{Process, State};
 use crate::id::Id;
-use crate::sandbox::{Hold, Result};
+use crate::sandbox::{Hold, Result, view};
 
 const CHUNK_BYTES: u64 = 128 * 1024;
 
@@ -48,6 +48,12 @@ impl Reader {
 
     pub fn process_id(&self) -> Id {
         self.process.state.borrow().record.id
+    }
+
+    /// Waits until the process has started, or failed to.
+    pub async fn started(&self) -> rest::Process {
+        self.process.started().await;
+        view::process(self.process.record())
     }
 
     /// Makes `into_events` end once it has given what a running process has written so far.

@@ -1,5 +1,6 @@
 //! Starts processes, and finds them again.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use blastwall_protocol::guest::{GuestPath, Program, Spawn, TerminalSize};
@@ -59,14 +60,8 @@ impl Service {
         let (era, template) = (sandbox.processes.era(), sandbox.template()?);
         let mut rules = sandbox.path_rules(&template);
         rules.extend(request.filesystem.iter().filter_map(|own| paths::for_guest(own, &template)));
-        let (generation, sandbox_env) = {
-            let record = sandbox.record.borrow();
-            let (policy, mut env) = (&record.settings.policy, record.settings.env.clone());
-            for (variable, name) in &policy.secrets {
-                env.insert(variable.clone(), self.placeholder(&sandbox.tenant, name));
-            }
-            (record.generation, env)
-        };
+        let (generation, sandbox_env) =
+            (sandbox.record.borrow().generation, self.variables(sandbox));
         let event = cleared.event(id, &request, request.user.as_ref().unwrap_or(&template.user));
         let cwd = match (template.cwd, request.cwd) {
             (Some(base), Some(cwd)) => Some(GuestPath::new(std::path::Path::new(&base).join(cwd))),
@@ -127,9 +122,35 @@ impl Service {
         request: rest::Exec,
         once: Option<Idempotency>,
     ) -> Result<rest::Process> {
-        let reader = self.exec(caller, id, request, once).await?;
-        reader.process.started().await;
-        Ok(view::process(reader.process.record()))
+        Ok(self.exec(caller, id, request, once).await?.started().await)
+    }
+
+    /// What each command of the sandbox is given, with placeholders for its secrets.
+    pub async fn environment(&self, caller: &Caller, id: &str) -> Result<BTreeMap<String, String>> {
+        caller.need(Scope::Use)?;
+        Ok(self.variables(&*self.live(caller, id).await?))
+    }
+
+    fn variables(&self, sandbox: &Sandbox) -> BTreeMap<String, String> {
+        let settings = &sandbox.record.borrow().settings;
+        let placeholder = |(variable, name): (&String, &String)| {
+            (variable.clone(), self.placeholder(&sandbox.tenant, name))
+        };
+        settings
+            .env
+            .clone()
+            .into_iter()
+            .chain(settings.policy.secrets.iter().map(placeholder))
+            .collect()
+    }
+
+    /// Oldest first.
+    pub async fn running_processes(&self, caller: &Caller, id: &str) -> Result<Vec<rest::Process>> {
+        caller.need_within(Scope::Read)?;
+        let mut records = self.find(caller, id).await?.live()?.processes.running();
+        records.retain(|record| record.exit.is_none());
+        records.sort_by_key(|record| record.id);
+        Ok(records.into_iter().map(view::process).collect())
     }
 
     pub async fn output(

@@ -44,6 +44,10 @@ impl Table {
         self.running.lock().get(&id).cloned()
     }
 
+    pub(super) fn running(&self) -> Vec<ProcessRecord> {
+        self.running.lock().values().map(|process| process.record()).collect()
+    }
+
     pub(super) fn count(&self) -> usize {
         self.running.lock().len()
     }

@@ -2,8 +2,10 @@
 //!
 //! Changes to one tenant's secrets take turns, and each reaches every sandbox before it is answered.
 
+mod headers;
 mod shelf;
 
+pub use headers::Header;
 pub use shelf::{SecretsClaim, Shelf};
 
 use std::sync::Arc;

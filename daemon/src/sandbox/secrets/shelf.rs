@@ -99,7 +99,13 @@ impl Service {
                 None => revoked.push(self.placeholder(&sandbox.tenant, &name)),
             }
         }
-        sandbox.egress.set_secrets(Arc::new(Keyring::new(granted).with_revoked(revoked)));
+        let withheld = |error: &anyhow::Error| tracing::warn!(sandbox = %sandbox.id, "withheld a header: {error:#}");
+        let headers = sandbox.record.borrow().settings.headers.clone();
+        let open = |header| self.open_header(&sandbox.tenant, header).inspect_err(withheld).ok();
+        let keyring = Keyring::new(granted).with_revoked(revoked);
+        sandbox
+            .egress
+            .set_secrets(Arc::new(keyring.with_added(headers.iter().filter_map(open).collect())));
     }
 
     pub(super) fn holders(&self, secret: &SecretRecord) -> Vec<Arc<Sandbox>> {
