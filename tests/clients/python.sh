@@ -6,7 +6,7 @@
 # shellcheck source=images/lib.sh
 source "$(dirname -- "$0")/../../images/lib.sh"
 
-readonly CLIENTS=(e2b==2.68.1 e2b-code-interpreter==2.11.15 mcp==2.4.1) BROWSER=playwright==1.66.1 LAB_PYTHON=3.13
+readonly CLIENTS=(e2b==2.68.0 e2b-code-interpreter==2.11.15 mcp==2.4.1) BROWSER=playwright==1.66.1 LAB_PYTHON=3.13
 
 begin "$1"
 pip=(/usr/bin/python3 -m pip install --no-cache-dir --only-binary :all: --ignore-installed)
