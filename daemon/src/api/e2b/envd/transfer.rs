@@ -11,7 +11,7 @@ use axum::http::{HeaderMap, header};
 use axum::response::Response;
 use blastwall_protocol::guest::{FileOp, MAX_ATTRIBUTE_BYTES};
 use bytes::Bytes;
-use futures::stream::BoxStream;
+use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 
@@ -81,8 +81,9 @@ async fn write_form(
         let fits = counting.fetch_add(chunk.len(), Ordering::Relaxed) < UNPARSED_BYTES;
         fits.then_some(chunk).ok_or_else(|| io::Error::other("a part's headers never end"))
     });
-    // The reader takes all that is ready, and so must not find too much at once.
-    let body = body.then(async |chunk| {
+    // The reader takes all that is ready, and so must not find too much at once. It also takes a
+    // form for incomplete if it finds the end together with the first bytes.
+    let body = body.map(Some).chain(stream::iter([None])).filter_map(async |chunk| {
         tokio::task::yield_now().await;
         chunk
     });
