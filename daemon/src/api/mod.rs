@@ -13,6 +13,7 @@ mod head;
 mod health;
 mod keys;
 mod lifecycle;
+mod mcp;
 mod ndjson;
 mod observe;
 mod operation;
@@ -102,7 +103,7 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
 }
 
 pub fn router(api: Shared) -> Router {
-    let guarded = Router::from(guarded()).merge(ports::routes());
+    let guarded = Router::from(guarded()).merge(ports::routes()).merge(mcp::routes());
     let routes = guarded
         .route_layer(from_fn(connections::occupy))
         .route_layer(from_fn_with_state(api.clone(), audit::record))

@@ -50,7 +50,8 @@ fn filter(level: Option<LogLevel>) -> EnvFilter {
         Some(LogLevel::Trace) => "warn,progress=trace,blastwall=trace",
     };
     // Both complain about what is harmless here: newer kernels' attributes, and a slow disk.
-    let default = format!("{ours},netlink_packet_route=error,sqlx=error");
+    // rmcp would log each mistake of a tenant's MCP client, in that client's words.
+    let default = format!("{ours},netlink_packet_route=error,sqlx=error,rmcp=off");
     let given = std::env::var("BLASTWALL_LOG").ok().filter(|it| EnvFilter::try_new(it).is_ok());
     EnvFilter::new(format!("{},{REQUEST}=info", given.unwrap_or(default)))
 }

@@ -55,6 +55,9 @@ impl Asked {
         if self.route().starts_with("/v1/sandboxes/{id}/ports/") {
             return TO_GUEST;
         }
+        if self.route() == crate::api::mcp::ROUTE {
+            return "mcp";
+        }
         let method = if self.method == "HEAD" { "GET" } else { self.method };
         if let Some(operation) = e2b::operation(method, self.route()) {
             return operation;
