@@ -132,6 +132,8 @@ enum Command {
     Ci(Box<commands::ci::Args>),
     /// List, follow and cancel runs, and fetch their artifacts
     Runs(Box<commands::runs::Args>),
+    /// Give a model a sandbox, as an MCP server on standard input and output
+    Mcp(Box<commands::mcp::Args>),
     /// Make, change, suspend and delete tenants
     Tenant(Box<commands::tenant::Args>),
     /// List, follow, export and verify the audit log
@@ -213,6 +215,7 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Template(args) => block_on(commands::template::main(*args)),
         Command::Ci(args) => block_on(commands::ci::main(*args)),
         Command::Runs(args) => block_on(commands::runs::main(*args)),
+        Command::Mcp(args) => block_on(commands::mcp::main(*args)),
         Command::Tenant(args) => block_on(commands::tenant::main(*args)),
         Command::Audit(args) => block_on(commands::audit::main(*args)),
         Command::Usage(args) => block_on(commands::usage::main(*args)),

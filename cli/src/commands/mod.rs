@@ -21,6 +21,7 @@ pub mod lifecycle;
 mod listing;
 pub mod logs;
 pub mod ls;
+pub mod mcp;
 pub mod policy;
 pub mod preview;
 pub mod ps;
