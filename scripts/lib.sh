@@ -28,7 +28,7 @@ as_root() {
     fi
     command -v sudo >/dev/null || die "this step needs root, and sudo is not installed" "run the script as root"
     local kept
-    kept=$(compgen -e | grep -Ei '^(BLASTWALL_.*|PIP_.*|(https?|no)_proxy|SSL_CERT_(FILE|DIR)|(CURL|REQUESTS)_CA_BUNDLE)$' |
+    kept=$(compgen -e | grep -Ei '^(BLASTWALL_.*|PIP_.*|NPM_CONFIG_.*|NODE_EXTRA_CA_CERTS|(https?|no)_proxy|SSL_CERT_(FILE|DIR)|(CURL|REQUESTS)_CA_BUNDLE)$' |
         paste -sd,) || true
     sudo ${kept:+"--preserve-env=$kept"} -- "$@"
 }

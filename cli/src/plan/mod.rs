@@ -22,6 +22,7 @@ use crate::policy_file::Source;
 use secrets::Secrets;
 
 const QUIET_WAIT: Duration = Duration::from_secs(5);
+const BUILT_ON_FIRST_USE: [&str; 2] = ["node", "code-interpreter-v1"];
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Policy")]
@@ -148,11 +149,14 @@ impl Plan {
             filesystem = Some(std::mem::take(&mut policy.filesystem));
         }
         let mut creating = pin!(client.create(&request));
-        if request.template.as_deref() == Some("node") {
+        if let Some(name) = request.template.as_deref().filter(|it| BUILT_ON_FIRST_USE.contains(it))
+        {
             if let Ok(sandbox) = timeout(QUIET_WAIT, &mut creating).await {
                 return Ok(Created { sandbox: sandbox?, filesystem });
             }
-            console::say("Waiting for the `node` template, which a host builds on its first use");
+            console::say(format!(
+                "Waiting for the `{name}` template, which a host builds on its first use"
+            ));
         }
         Ok(Created { sandbox: creating.await?, filesystem })
     }

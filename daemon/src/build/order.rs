@@ -9,7 +9,7 @@ use crate::id::{self, Id};
 use crate::limits;
 use crate::sandbox::{Caller, Error, Result, Scope, check};
 use crate::snapshot::Commands;
-use crate::template::BUILT_IN;
+use crate::template::BuiltIn;
 
 /// No name that a user gives holds it, so none can pass for an image's.
 const DERIVED: char = '@';
@@ -57,7 +57,7 @@ impl Order {
         }
         if let Some(name) = &name {
             check::name("name", name)?;
-            check::require(!BUILT_IN.contains(&name.as_str()), || {
+            check::require(BuiltIn::named(name).is_none(), || {
                 format!("`name`: `{name}` is built in; choose another")
             })?;
         }

@@ -12,7 +12,7 @@ use crate::id::Id;
 use crate::logbook::Logbook;
 use crate::sandbox::{Caller, Error, Result, Scope, check, view};
 use crate::store::{Paging, TemplateRecord};
-use crate::template::{self, BUILT_IN};
+use crate::template::{self, BUILT_IN, BuiltIn};
 
 impl Builds {
     /// By id or name. A name means its ready template, or else its latest build.
@@ -41,7 +41,7 @@ impl Builds {
         let records = self.service.store.templates(&caller.tenant, all, view::one_more(paging));
         let mut page = view::page(records.await?, paging, |record| record.id, view);
         if page.next_cursor.is_none() {
-            page.items.extend(BUILT_IN.map(|name| self.built_in(caller, name)));
+            page.items.extend(BUILT_IN.iter().map(|built_in| self.built_in(caller, built_in)));
         }
         Ok(page)
     }
@@ -81,8 +81,8 @@ impl Builds {
     }
 
     pub(super) async fn look_up(&self, caller: &Caller, reference: &str) -> Result<rest::Template> {
-        if BUILT_IN.contains(&reference) {
-            return Ok(self.built_in(caller, reference));
+        if let Some(built_in) = BuiltIn::named(reference) {
+            return Ok(self.built_in(caller, built_in));
         }
         let record = self.record(&caller.tenant, reference).await?;
         record.map(view).ok_or_else(|| self.service.no_template(caller, reference))
@@ -103,7 +103,9 @@ impl Builds {
         caller: &Caller,
         reference: &str,
     ) -> Result<Vec<TemplateRecord>> {
-        check::require(!BUILT_IN.contains(&reference), || format!("`{reference}` is built in"))?;
+        check::require(BuiltIn::named(reference).is_none(), || {
+            format!("`{reference}` is built in")
+        })?;
         let _turn = self.service.turn_for("templates", &caller.tenant).await;
         let records = self.service.store.templates_called(&caller.tenant, reference).await?;
         if records.is_empty() {
@@ -112,7 +114,8 @@ impl Builds {
         Ok(records)
     }
 
-    fn built_in(&self, caller: &Caller, name: &str) -> rest::Template {
+    fn built_in(&self, caller: &Caller, built_in: &BuiltIn) -> rest::Template {
+        let (name, commands) = (built_in.name, (built_in.commands)());
         let template = self.service.templates.get(&caller.tenant, name);
         rest::Template {
             id: name.into(),
@@ -122,10 +125,10 @@ impl Builds {
             reference: None,
             image_digest: None,
             digest: template.as_ref().map(|template| template.digest()),
-            config: template::built_in_config(name),
-            start: None,
-            ready: None,
-            after_clone: None,
+            config: built_in.config(),
+            start: commands.start,
+            ready: commands.ready,
+            after_clone: commands.after_clone,
             size_bytes: template.map(|template| template.root().bytes),
             created_at: None,
             finished_at: None,

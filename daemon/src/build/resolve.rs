@@ -55,8 +55,10 @@ impl Builds {
         name: &str,
         progress: Progress<'_>,
     ) -> Result<Arc<Template>, BuildFailure> {
-        if name == template::NODE && self.service.templates.get(&caller.tenant, name).is_none() {
-            progress("Preparing the `node` template, which takes minutes on a host's first use");
+        if self.service.templates.is_unprepared(name) {
+            progress(&format!(
+                "Preparing the `{name}` template, which takes minutes on a host's first use"
+            ));
         }
         Ok(self.service.find_template(caller, name).await?)
     }

@@ -33,7 +33,13 @@ pub struct Recipe {
     script: &'static str,
     /// The recipe whose script this one reads.
     extends: Option<&'static Recipe>,
+    /// Other files that it reads, by their paths from the script.
+    files: &'static [(&'static str, &'static str)],
     tools: &'static [(&'static str, &'static str)],
+}
+
+macro_rules! embed {
+    ($($path:literal),*) => { &[$(($path, include_str!(concat!("../../../images/", $path)))),*] };
 }
 
 pub const KERNEL: Recipe = Recipe {
@@ -41,6 +47,7 @@ pub const KERNEL: Recipe = Recipe {
     what: "the guest kernel",
     script: include_str!("../../../images/kernel.sh"),
     extends: None,
+    files: &[],
     tools: BUILD_TOOLS,
 };
 pub const BASE: Recipe = Recipe {
@@ -48,6 +55,7 @@ pub const BASE: Recipe = Recipe {
     what: "the `base` template's image",
     script: include_str!("../../../images/base.sh"),
     extends: None,
+    files: &[],
     tools: BUILD_TOOLS,
 };
 const NODE: Recipe = Recipe {
@@ -55,6 +63,25 @@ const NODE: Recipe = Recipe {
     what: "the `node` template's image",
     script: include_str!("../../../images/node.sh"),
     extends: Some(&BASE),
+    files: &[],
+    tools: BUILD_TOOLS,
+};
+const INTERPRETER: Recipe = Recipe {
+    name: "interpreter",
+    what: "the `code-interpreter-v1` template's image",
+    script: include_str!("../../../images/interpreter.sh"),
+    extends: Some(&BASE),
+    files: embed![
+        "interpreter/__init__.py",
+        "interpreter/__main__.py",
+        "interpreter/cell.py",
+        "interpreter/context.py",
+        "interpreter/control.sh",
+        "interpreter/inside.py",
+        "interpreter/kernel.py",
+        "interpreter/request.py",
+        "interpreter/server.py"
+    ],
     tools: BUILD_TOOLS,
 };
 pub const FIRECRACKER: Recipe = Recipe {
@@ -62,6 +89,7 @@ pub const FIRECRACKER: Recipe = Recipe {
     what: "the pinned Firecracker release",
     script: include_str!("../../../images/firecracker.sh"),
     extends: None,
+    files: &[],
     tools: &[("curl", "curl"), ("tar", "tar")],
 };
 
@@ -79,7 +107,9 @@ pub struct Image {
 impl Recipe {
     fn dir_name(&self, args: &[&str]) -> String {
         let extended = self.extends.map_or("", |recipe| recipe.script);
-        let digest = id::sha256(format!("{LIBRARY}{extended}{}{args:?}", self.script).as_bytes());
+        let mut inputs = format!("{LIBRARY}{extended}{}{args:?}", self.script);
+        inputs.extend(self.files.iter().flat_map(|&(path, text)| [path, text]));
+        let digest = id::sha256(inputs.as_bytes());
         format!("{}-{}", self.name, &digest[..16])
     }
 
@@ -125,6 +155,11 @@ impl Recipe {
         fs::write(work.join("recipe.sh"), self.script)?;
         if let Some(recipe) = self.extends {
             fs::write(work.join(format!("{}.sh", recipe.name)), recipe.script)?;
+        }
+        for (path, text) in self.files {
+            let path = work.join(path);
+            fs::create_dir_all(path.parent().unwrap_or(&work))?;
+            fs::write(path, text)?;
         }
 
         // In a PID namespace, all that the recipe starts dies with this process.
@@ -201,6 +236,7 @@ impl Image {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum OnDemand {
     Node,
+    Interpreter,
 }
 
 impl OnDemand {
@@ -208,6 +244,7 @@ impl OnDemand {
     pub fn root(self, cache: &Path, blobs: &Path) -> anyhow::Result<(Blob, File)> {
         let image = match self {
             Self::Node => NODE.ensure(cache, &[])?,
+            Self::Interpreter => INTERPRETER.ensure(cache, &[])?,
         };
         let blob = image.index.files.get("root.erofs").context("the image lacks root.erofs")?;
         let path = image.dir.join("root.erofs");
@@ -217,7 +254,9 @@ impl OnDemand {
 }
 
 pub fn build_all(cache: &Path) -> anyhow::Result<()> {
-    [KERNEL, BASE, NODE].iter().try_for_each(|recipe| recipe.ensure(cache, &[]).map(drop))
+    [KERNEL, BASE, NODE, INTERPRETER]
+        .iter()
+        .try_for_each(|recipe| recipe.ensure(cache, &[]).map(drop))
 }
 
 /// Builds what is missing, and puts the `base` template's files among the blobs.

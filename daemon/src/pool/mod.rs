@@ -45,7 +45,8 @@ impl Pool {
     ) -> anyhow::Result<Arc<Self>> {
         let mut shelves = HashMap::new();
         for (name, pool) in &config.pool {
-            let shape = config.shape(pool.vcpus, pool.memory_mib).map_err(anyhow::Error::msg)?;
+            let memory_mib = pool.memory_mib.or(template::BuiltIn::memory_mib(name, config));
+            let shape = config.shape(pool.vcpus, memory_mib).map_err(anyhow::Error::msg)?;
             shelves.insert(name.clone(), Arc::new(Shelf::new(name, shape, pool.bounds())));
         }
         Ok(Arc::new(Self {
@@ -64,7 +65,9 @@ impl Pool {
             shelf.aim(self).await?;
         }
         for (name, shelf) in &self.shelves {
-            if name != template::NODE && self.templates.get(DEFAULT_TENANT, name).is_none() {
+            if !self.templates.is_unprepared(name)
+                && self.templates.get(DEFAULT_TENANT, name).is_none()
+            {
                 tracing::warn!("[pool.{name}] stays empty until the operator builds that template");
             }
             self.tenders.spawn(shelf.clone().tend(self.clone()));

@@ -10,7 +10,7 @@ use blastwall_protocol::rest::{self, CreateSandbox, Policy, State};
 use chrono::Utc;
 
 use super::idempotency::Reserved;
-use super::policy::{Compiled, check_processes};
+use super::policy::{Compiled, check_interpreter, check_processes};
 use super::quota::Room;
 use super::revive::{Revived, Source};
 use super::{
@@ -23,7 +23,7 @@ use crate::machine::{Past, Restore, for_tenant};
 use crate::metrics::{METRICS, label};
 use crate::pool::Fresh;
 use crate::store::{Deadline, ProcessRecord, RECORD_VERSION, SandboxRecord, Settings};
-use crate::template::Variant;
+use crate::template::{Variant, starts_interpreter};
 
 /// A sandbox that has all it needs but a record.
 pub(super) struct Newborn {
@@ -101,6 +101,14 @@ impl Service {
                 self.snapshot_origin(caller, reference, &request, &mut settings).await?
             }
         };
+        let template = match &origin {
+            Origin::Template(variant) => &variant.template.info,
+            Origin::Snapshot(_, source) => &source.snapshot.template,
+        };
+        if starts_interpreter(template) {
+            let stack = self.stack(&account, &settings.ceilings, policy.clone());
+            check_interpreter(template, &account, &stack, &settings.policy).await?;
+        }
         let room = self.admit(&account, id, (shape, disk_mib), wait).await?;
         // Again, since the key or a secret may have gone, or a drain begun, while it queued.
         caller.check()?;

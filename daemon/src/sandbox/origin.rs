@@ -6,7 +6,7 @@ use blastwall_protocol::rest::CreateSandbox;
 
 use super::{Caller, Error, Result, Service, check};
 use crate::config::Shape;
-use crate::template::{self, Fault, Template, Variant};
+use crate::template::{self, BuiltIn, Fault, Template, Variant};
 
 /// How many of the tenant's templates a hint names.
 const NAMES_SHOWN: usize = 20;
@@ -19,12 +19,13 @@ impl Service {
     ) -> Result<(Variant, Shape, u32)> {
         check::require(!request.boot, || "`boot` needs `snapshot_id`".into())?;
         let config = self.current();
-        let shape = config.shape(request.vcpus, request.memory_mib).map_err(Error::Invalid)?;
+        let name = request.template.as_deref().unwrap_or(template::BASE);
+        let memory_mib = request.memory_mib.or(BuiltIn::memory_mib(name, &config));
+        let shape = config.shape(request.vcpus, memory_mib).map_err(Error::Invalid)?;
         let disk_mib = config
             .shapes
             .check_disk(request.disk_mib.unwrap_or(config.defaults.disk_mib))
             .map_err(Error::Invalid)?;
-        let name = request.template.as_deref().unwrap_or(template::BASE);
         let template = self.find_template(caller, name).await?;
         Ok((self.templates.variant(template, shape, Some(disk_mib)), shape, disk_mib))
     }
@@ -38,7 +39,7 @@ impl Service {
     pub fn no_template(&self, caller: &Caller, name: &str) -> Error {
         let own = self.templates.select(|template| template.lineage.tenant == caller.tenant);
         let own = own.iter().take(NAMES_SHOWN).map(|template| template.info.name.as_str());
-        let known: Vec<_> = template::BUILT_IN.into_iter().chain(own).collect();
+        let known: Vec<_> = template::BUILT_IN.iter().map(|it| it.name).chain(own).collect();
         Error::TemplateNotFound { name: check::excerpt(name), known: known.join(", ") }
     }
 }

@@ -14,11 +14,13 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::activity::Activity;
 use super::files::done;
+use super::policy::check_interpreter;
 use super::{
     Caller, Error, Hold, Idempotency, Result, Scope, Service, Slot, check, deadline, violation,
 };
 use crate::id::sha256;
 use crate::store::PreviewRecord;
+use crate::template::{INTERPRETER_PORT, starts_interpreter};
 
 const DEFAULT_PREVIEW_SECONDS: u64 = 3600;
 /// How long a guest has to take the last bytes of a client that is gone.
@@ -97,6 +99,15 @@ impl Service {
     ) -> Result<Tunnel> {
         check_port(port)?;
         let sandbox = self.live(caller, id).await?;
+        // The rules may have come since the sandbox was created.
+        if port == INTERPRETER_PORT
+            && let Ok(template) = sandbox.template()
+            && starts_interpreter(&template)
+        {
+            let stack = sandbox.policy.borrow().clone();
+            let own = sandbox.record.borrow().settings.policy.clone();
+            check_interpreter(&template, &sandbox.account, &stack, &own).await?;
+        }
         let _slot = sandbox.account.admit_connection()?;
         let (agent, _dialling) = sandbox.reach().await?;
         let mut channel = agent.open(&Request::Dial { port }).await.map_err(Error::on_channel)?;

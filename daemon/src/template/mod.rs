@@ -8,7 +8,7 @@ mod built_in;
 mod snapshots;
 pub mod startup;
 
-pub use built_in::{BASE, BUILT_IN, NODE, built_in_config};
+pub use built_in::{BASE, BUILT_IN, BuiltIn, INTERPRETER_PORT, starts_interpreter};
 pub use snapshots::Variant;
 
 use std::collections::{BTreeMap, HashMap};
@@ -46,7 +46,7 @@ pub struct Templates {
     /// Every template shares its kernel, agent and modules.
     base: GuestImage,
     index: Mutex<Index>,
-    preparing_node: Mutex<Option<built_in::Preparing>>,
+    preparing: Mutex<HashMap<&'static str, built_in::Preparing>>,
     /// Signalled when a name comes to mean another template, or none.
     pub changed: watch::Sender<()>,
 }
@@ -107,10 +107,10 @@ impl Templates {
             default_disk_mib: config.defaults.disk_mib,
             base,
             index: Mutex::default(),
-            preparing_node: Mutex::default(),
+            preparing: Mutex::default(),
             changed: watch::Sender::new(()),
         };
-        this.install(this.built_in(BASE, this.base.root.clone()));
+        this.install(this.built_in(&built_in::FIRST, this.base.root.clone()));
         for record in this.store.templates_on_node(&[TemplateState::Ready]).await? {
             this.install(this.assemble(&record)?);
         }
@@ -118,7 +118,7 @@ impl Templates {
             let template = this.index.lock().by_id.get(&id).and_then(Weak::upgrade);
             match template {
                 Some(it) => this.store.forget_template_snapshots(&id, &it.lineage.digest).await?,
-                None if id == NODE => {}
+                None if this.is_unprepared(&id) => {}
                 None => this.store.forget_template_snapshots(&id, "").await?,
             }
         }
@@ -155,7 +155,8 @@ impl Templates {
         let guest = GuestImage { root, ..self.base.clone() };
         // The guest never learns its template's name.
         let nameless = TemplateInfo { name: String::new(), ..info.clone() };
-        let (warm, platform) = (built_in::warm_up(&id), &self.machines.platform);
+        let warm = BuiltIn::named(&id).map(|built_in| built_in.warm_up);
+        let platform = &self.machines.platform;
         let inputs =
             serde_json::json!([BOOT_RECIPE, warm, platform, nameless, guest, self.trusted_pem]);
         let digest = id::sha256(inputs.to_string().as_bytes());
@@ -190,23 +191,24 @@ impl Templates {
         Some(template)
     }
 
-    /// By name or id. It does not find `node` before its first use.
+    /// By name or id. It does not find a built-in template that [is unprepared](Self::is_unprepared).
     pub fn get(&self, tenant: &str, reference: &str) -> Option<Arc<Template>> {
-        let tenant = if BUILT_IN.contains(&reference) { DEFAULT_TENANT } else { tenant };
+        let tenant = if BuiltIn::named(reference).is_some() { DEFAULT_TENANT } else { tenant };
         let index = self.index.lock();
         let named = index.named.get(&(tenant.into(), reference.into())).cloned();
         let template = named.or_else(|| index.by_id.get(reference)?.upgrade())?;
         (template.lineage.tenant == tenant).then_some(template)
     }
 
-    /// As `get`, but `node` is built if need be.
+    /// As `get`, but a built-in template's image is built if need be.
     pub async fn find(
         self: &Arc<Self>,
         tenant: &str,
         reference: &str,
     ) -> anyhow::Result<Option<Arc<Template>>> {
-        if reference == NODE && self.get(tenant, NODE).is_none() {
-            self.prepare_node().await?;
+        if let Some(built_in) = BuiltIn::named(reference).filter(|_| self.is_unprepared(reference))
+        {
+            self.prepare(built_in).await?;
         }
         Ok(self.get(tenant, reference))
     }
@@ -214,7 +216,7 @@ impl Templates {
     /// Those that tenants have built, and that `wanted` picks.
     pub fn select(&self, wanted: impl Fn(&Template) -> bool) -> Vec<Arc<Template>> {
         let index = self.index.lock();
-        let built = index.named.values().filter(|template| !BUILT_IN.contains(&template.id()));
+        let built = index.named.values().filter(|template| BuiltIn::named(template.id()).is_none());
         built.filter(|template| wanted(template)).cloned().collect()
     }
 }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use super::startup::{self, Sink};
-use super::{Fault, Template, Templates, built_in};
+use super::{BuiltIn, Fault, Template, Templates};
 use crate::config::{MIN_DISK_MIB, Shape};
 use crate::machine::{Boot, Capture, Disk, Keep, Machine, Restore};
 use crate::metrics::METRICS;
@@ -138,8 +138,8 @@ impl Templates {
         let disk = Disk::Empty { mib: variant.disk_mib };
         let machine =
             self.machines.boot(Boot { guest, shape, disk, trusted_pem: &self.trusted_pem }).await?;
-        if let Some(line) = built_in::warm_up(template.id()) {
-            let ending = machine.run(&info.user, Program::Shell(line.into())).await?;
+        if let Some(built_in) = BuiltIn::named(template.id()) {
+            let ending = machine.run(&info.user, Program::Shell(built_in.warm_up.into())).await?;
             let worked = (ending == Ending::Exited { code: 0 }).then_some(());
             worked.with_context(|| format!("its first command failed: {ending:?}"))?;
         } else {

@@ -2,12 +2,14 @@
 
 mod explain;
 mod gate;
+mod interpreter;
 pub(super) mod paths;
 mod stack;
 mod stored;
 mod template;
 
 pub use gate::{Cleared, judge};
+pub use interpreter::check_interpreter;
 pub use stack::{Ceiling, Stack, check_processes};
 
 use std::sync::Arc;

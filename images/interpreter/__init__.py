@@ -1,0 +1,1 @@
+"""The guest's server for E2B's code interpreter SDKs. See docs/code-interpreter.md."""
