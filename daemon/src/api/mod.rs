@@ -4,6 +4,7 @@ mod approvals;
 mod audit;
 mod auth;
 mod connections;
+mod console;
 mod cors;
 mod e2b;
 mod events;
@@ -109,6 +110,7 @@ pub fn router(api: Shared) -> Router {
         .route_layer(from_fn_with_state(api.clone(), audit::record))
         .route_layer(from_fn_with_state(api.clone(), auth::require_key))
         .merge(e2b::routes(&api))
+        .merge(console::routes())
         .merge(health::open());
     let in_sandboxes = e2b::inner_routes(&api).map(|routes| finish(routes, api.clone()));
     finish(routes, api).layer(from_fn_with_state(in_sandboxes, e2b::divert))
