@@ -2,13 +2,14 @@
 # Usage: base.sh OUT
 # Builds OUT/root.erofs, the root of the `base` template: plain Debian with nothing of Blastwall's,
 # and nothing of the build host's but the address of its mirror.
+# Another recipe may source this one, after setting MORE_PACKAGES and defining `customise ROOT`.
 
 # shellcheck source=images/lib.sh
 source "$(dirname -- "$0")/lib.sh"
 
 readonly PACKAGES=(
     bash ca-certificates curl git iproute2 kmod less ncurses-base netbase procps
-    python-is-python3 python3 python3-pip python3-venv sudo vim-tiny
+    python-is-python3 python3 python3-pip python3-venv sudo vim-tiny "${MORE_PACKAGES[@]}"
 )
 
 # guest_mirror URI SUITE: a guest can use the build's mirror unless it is local or needs a login.
@@ -46,6 +47,8 @@ break-system-packages = true
 disable-pip-version-check = true
 root-user-action = ignore
 END
+
+! declare -F customise >/dev/null || customise "$root"
 
 # A .pyc is valid only while its source keeps the time that it was compiled at.
 step "compiling Python's modules"
