@@ -68,7 +68,7 @@ function top(run) {
         badge(run.state),
         badge("", run.trusted ? "trusted" : "untrusted"),
       ],
-      [ago(run.created_at), took(run) && h("span", "", "took ", took(run)), origin(run)],
+      [ago(run.created_at), took(run) && h("span", "", "· took ", took(run)), origin(run)],
       !result && button("Cancel…", cancel),
     ),
     result?.cause &&

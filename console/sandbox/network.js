@@ -52,7 +52,7 @@ function eventRow(event) {
   const kind = type === "lookup" ? "DNS" : type === "connection" ? event.protocol?.toUpperCase() : "HTTP";
   const why = [
     reason && (REASONS[reason] ?? words(reason)),
-    reason && rule && ": ",
+    rule && (reason ? ": " : "By the rule "),
     rule && code(rule),
     event.secret && code(event.secret),
   ];

@@ -27,14 +27,13 @@ function setAttribute(name, value) {
 }
 
 /** @param {string} tag */
-const createElement = (tag) => (tag === "style" ? styleSheet() : Object.assign(create(tag), { setAttribute }));
+function createElement(tag) {
+  if (tag === "style") return styleSheet();
+  return tag === "span" ? Object.assign(create(tag), { setAttribute }) : create(tag);
+}
 
-const documentOverride = new Proxy(document, {
-  get(target, name) {
-    const value = name === "createElement" ? createElement : Reflect.get(target, name);
-    return typeof value === "function" ? value.bind(target) : value;
-  },
-});
+// For the whole page, since xterm.js makes its rows and scroll bar without its `documentOverride`.
+Object.assign(document, { createElement });
 
 /**
  * A terminal that fills `parent` until the signal is aborted.
@@ -44,7 +43,6 @@ const documentOverride = new Proxy(document, {
 export function openTerminal(parent, signal) {
   const { fontFamily, backgroundColor, color } = getComputedStyle(parent);
   const terminal = new Terminal({
-    documentOverride,
     fontFamily,
     fontSize: 13,
     lineHeight: 1.2,
@@ -56,13 +54,7 @@ export function openTerminal(parent, signal) {
   });
   const fit = new FitAddon();
   terminal.loadAddon(fit);
-  // The scroll bar's style is made with the real document, whatever `documentOverride` says.
-  Object.assign(document, { createElement });
-  try {
-    terminal.open(parent);
-  } finally {
-    Reflect.deleteProperty(document, "createElement");
-  }
+  terminal.open(parent);
   fit.fit();
   const observer = new ResizeObserver(() => fit.fit());
   observer.observe(parent);

@@ -14,6 +14,7 @@ from harness.api import gate
 from harness.background import Background
 from harness.browser import Console, chromium
 from harness.policy import API, ELSEWHERE, URL, Approval, curl, holds, new_key
+from harness.probe import probe
 from harness.tenants import Tenant
 from harness.wait import until
 
@@ -185,8 +186,8 @@ def test_markup_in_labels_files_output_and_hosts_stays_text(governed, console):
     governed.set_policy()
     governed.update(labels={"<b>name": MARKUP})
     governed.upload(f"/tmp/markup/{MARKUP}", MARKUP.encode())
-    look_up = f"import socket; socket.gethostbyname('{MARKUP}.example.com')"
-    governed.exec(["python3", "-c", look_up])
+    # The C library would not send such a name.
+    probe(governed, lookup=f"dns('{MARKUP}.example.com')")
     governed.run(f"printf '%s\\n\\033[2J\\033[1A\\033[8m\\033[31mred' {shlex.quote(MARKUP)}")
 
     console.sign_in()
