@@ -20,6 +20,7 @@ use crate::net;
 
 const API_SOCKET: &str = "api.sock";
 const GUEST_CID: u32 = 3;
+const FREE_PAGE_REPORTING: [u32; 3] = [1, 14, 0];
 
 pub struct Firecracker;
 
@@ -49,6 +50,19 @@ impl Api {
         self.put("/snapshot/load", body).await
     }
 
+    pub async fn freeze(&mut self) -> anyhow::Result<()> {
+        self.patch("/vm", json!({"state": "Paused"})).await
+    }
+
+    pub async fn save(&mut self, whole: bool) -> anyhow::Result<()> {
+        let body = json!({
+            "snapshot_type": if whole { "Full" } else { "Diff" },
+            "snapshot_path": file::SAVED_STATE,
+            "mem_file_path": file::SAVED_MEMORY,
+        });
+        self.call(Method::PUT, "/snapshot/create", body, SAVE_PATIENCE).await
+    }
+
     async fn put(&mut self, path: &str, body: Value) -> anyhow::Result<()> {
         self.call(Method::PUT, path, body, PATIENCE).await
     }
@@ -64,19 +78,28 @@ impl Api {
         body: Value,
         patience: Duration,
     ) -> anyhow::Result<()> {
+        self.ask(method, path, body.to_string(), patience).await.map(drop)
+    }
+
+    async fn ask(
+        &mut self,
+        method: Method,
+        path: &str,
+        body: String,
+        patience: Duration,
+    ) -> anyhow::Result<Value> {
         let request = hyper::Request::builder().method(&method).uri(path);
-        let request =
-            request.header("content-type", "application/json").body(body.to_string().into())?;
+        let request = request.header("content-type", "application/json").body(body.into())?;
         let exchange = async {
             self.0.ready().await?;
             let (head, body) = self.0.send_request(request).await?.into_parts();
             let body =
                 Limited::new(body, 64 * 1024).collect().await.map_err(anyhow::Error::from_boxed)?;
+            let answer: Value = serde_json::from_slice(&body.to_bytes()).unwrap_or_default();
             if !head.status.is_success() {
-                let answer: Value = serde_json::from_slice(&body.to_bytes()).unwrap_or_default();
                 bail!("{}", answer["fault_message"].as_str().unwrap_or(head.status.as_str()));
             }
-            Ok(())
+            Ok(answer)
         };
         let answer = tokio::time::timeout(patience, exchange).await;
         answer
@@ -140,6 +163,12 @@ impl Driver for Firecracker {
             api.put("/network-interfaces/eth0", nic).await?;
             api.put("/vsock", json!({"guest_cid": GUEST_CID, "uds_path": file::AGENT_SOCKET}))
                 .await?;
+            if jail.build.version >= FREE_PAGE_REPORTING {
+                // It is never inflated. The guest only says which pages it has freed.
+                let balloon =
+                    json!({"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true});
+                api.put("/balloon", balloon).await?;
+            }
             api.put("/actions", json!({"action_type": "InstanceStart"})).await
         })
     }
@@ -149,26 +178,28 @@ impl Driver for Firecracker {
     }
 
     fn freeze<'a>(&self, jail: &'a Jail) -> Outcome<'a> {
-        Box::pin(async move { Api::of(jail).await?.patch("/vm", json!({"state": "Paused"})).await })
+        Box::pin(async move { Api::of(jail).await?.freeze().await })
     }
 
     fn thaw<'a>(&self, jail: &'a Jail) -> Outcome<'a> {
         Box::pin(async move {
+            let mut api = Api::of(jail).await?;
             // This may queue behind a save that an earlier daemon asked for.
-            let body = json!({"state": "Resumed"});
-            Api::of(jail).await?.call(Method::PATCH, "/vm", body, SAVE_PATIENCE).await
+            if api.ask(Method::GET, "/", String::new(), SAVE_PATIENCE).await?["state"] == "Running"
+            {
+                return Ok(());
+            }
+            // In 1.16, a resume stops vsock for good unless a save has come since the pause.
+            let is_saved = jail.dir.join(file::SAVED_STATE).metadata().is_ok_and(|it| it.len() > 0);
+            if matches!(jail.build.version, [1, 16, _]) && !is_saved {
+                api.save(false).await.ok();
+            }
+            api.patch("/vm", json!({"state": "Resumed"})).await
         })
     }
 
     fn save<'a>(&self, jail: &'a Jail, whole: bool) -> Outcome<'a> {
-        Box::pin(async move {
-            let body = json!({
-                "snapshot_type": if whole { "Full" } else { "Diff" },
-                "snapshot_path": file::SAVED_STATE,
-                "mem_file_path": file::SAVED_MEMORY,
-            });
-            Api::of(jail).await?.call(Method::PUT, "/snapshot/create", body, SAVE_PATIENCE).await
-        })
+        Box::pin(async move { Api::of(jail).await?.save(whole).await })
     }
 
     fn disk_grown<'a>(&self, jail: &'a Jail, _: u64) -> Outcome<'a> {

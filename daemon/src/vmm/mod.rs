@@ -27,7 +27,7 @@ pub mod file {
     pub const STATE: &str = "state";
     /// Written by `Driver::save`.
     pub const SAVED_STATE: &str = "saved-state";
-    /// Every page changed since the machine started. Each save writes over the one before.
+    /// The changed pages that no snapshot has taken yet. A save writes over what is there.
     pub const SAVED_MEMORY: &str = "saved-memory";
     pub const AGENT_SOCKET: &str = "agent.sock";
 }

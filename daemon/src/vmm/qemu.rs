@@ -2,6 +2,7 @@
 //!
 //! Guest memory is a private mapping of the snapshot's file, as under Firecracker. Migration would
 //! copy all of it, so QEMU saves only its devices, and the changed pages are read from the process.
+//! There is no balloon: QEMU gives a page back by punching it out of that file, which clones share.
 
 use std::fs::File;
 use std::path::Path;
