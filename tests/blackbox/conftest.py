@@ -57,6 +57,9 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         part = "shared" if "daemon" in item.fixturenames else "own"
         on_this_vmm = all(marker.args == (tier.VMM,) for marker in item.iter_markers("vmm"))
+        needs = item.get_closest_marker("firecracker_from")
+        if needs and (tier.VMM != "firecracker" or tier.firecracker_version() < needs.args):
+            return False
         subject = item.path.stem.removeprefix("test_")
         heavy = item.get_closest_marker("heavy") or subject in HEAVY_FILES.split()
         left_out = tier.LAB and heavy and not config.getoption("thorough")

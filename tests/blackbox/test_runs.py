@@ -197,7 +197,7 @@ def test_the_cache_is_written_by_trusted_runs_alone_and_keyed_by_what_a_step_see
 
     for id in snapshots():
         manifest = storage.record(daemon.state, "snapshots", id)["manifest"]
-        os.truncate(storage.blob(daemon.state, manifest["memory"]), 4096)
+        os.truncate(storage.blob(daemon.state, manifest["changes"][-1]), 4096)
     assert run(share=True)[0] == ["miss", "miss"]
     assert len(snapshots()) == 1
     api.request("DELETE", "/v1/run-cache").expect(204)

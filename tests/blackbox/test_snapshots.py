@@ -75,7 +75,8 @@ def test_a_named_snapshot_outlives_its_sandbox_and_its_blobs_stay_while_used(api
         clone.get(path).problem(404)
 
     manifest = storage.record(own_daemon.state, "snapshots", taken["id"])["manifest"]
-    its_blobs = {manifest[part]["id"] for part in ("disk", "memory", "state")}
+    its_blobs = {manifest[part]["id"] for part in ("disk", "state")}
+    its_memory = {layer["id"] for layer in manifest["changes"]}
     delete_snapshot(api, "golden").problem(409, "snapshot_protected")
     api.request("PATCH", "/v1/snapshots/golden", {"protected": False}).expect(200)
     delete_snapshot(api, "golden").expect(204)
@@ -85,10 +86,12 @@ def test_a_named_snapshot_outlives_its_sandbox_and_its_blobs_stay_while_used(api
     before = storage.blobs(own_daemon.state)
     delete_snapshot(api, snapshot(clone)["id"]).expect(204)
     until(lambda: storage.blobs(own_daemon.state) <= before, "unused blobs to go")
-    assert its_blobs <= storage.blobs(own_daemon.state)
+    assert its_blobs | its_memory <= storage.blobs(own_daemon.state)
     pause(clone)
     until(lambda: not its_blobs & storage.blobs(own_daemon.state), "the snapshot's blobs to go")
     then.inherited_by(clone).assert_whole()
+    clone.destroy()
+    until(lambda: not its_memory & storage.blobs(own_daemon.state), "its memory to go")
     assert_nothing_leaked(own_daemon)
 
 
@@ -249,8 +252,9 @@ def test_a_truncated_snapshot_is_refused_by_name_and_boot_gives_its_files(api, o
     source = Witness(api.create())
     id = snapshot(source.sandbox)["id"]
     manifest = storage.record(own_daemon.state, "snapshots", id)["manifest"]
-    for part in ("state", "memory"):
-        file = storage.blob(own_daemon.state, manifest[part])
+    # In the order in which a later one is the one named.
+    for entry in (manifest["changes"][-1], manifest["state"]):
+        file = storage.blob(own_daemon.state, entry)
         os.truncate(file, file.stat().st_size // 2)
         for answer in (
             api.post("/v1/sandboxes", {"snapshot_id": id}),

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::format::{open_regular, write_end, write_file, write_tree};
 use crate::host::layout::DataDir;
-use crate::snapshot::Blob;
+use crate::snapshot::{Blob, FLAT};
 use crate::store::{DATABASE_FILE, Store};
 
 const ATTEMPTS: u32 = 10;
@@ -105,6 +105,9 @@ fn open_all(dir: &Path) -> anyhow::Result<BTreeMap<OsString, File>> {
     let mut files = BTreeMap::new();
     for entry in fs::read_dir(dir)? {
         let entry = entry?;
+        if entry.file_name().to_string_lossy().starts_with(FLAT) {
+            continue;
+        }
         files.extend(open_regular(&entry.path())?.map(|file| (entry.file_name(), file)));
     }
     Ok(files)

@@ -1,7 +1,7 @@
 //! Turns a running machine into a snapshot.
 //!
-//! The guest is frozen only while its changed pages and its disk are written. Those pages are laid
-//! over a copy of the memory that it started from afterwards. Nothing that fails here harms it.
+//! The guest is frozen only while its changed pages and its disk are written. Those pages become
+//! a layer over the memory that it had before. Nothing that fails here harms it.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -12,12 +12,13 @@ use anyhow::Context;
 use blastwall_protocol::guest::Request;
 use tokio::task::spawn_blocking;
 
+use super::layers::Layers;
 use super::{Machine, Machines};
 use crate::config::Shape;
 use crate::fault;
 use crate::id::Id;
 use crate::metrics::METRICS;
-use crate::snapshot::{Blob, Draft, GuestImage, Manifest, Pinned, Platform, TemplateInfo, sparse};
+use crate::snapshot::{Draft, GuestImage, Manifest, Pinned, Platform, TemplateInfo, sparse};
 use crate::vmm::file;
 
 /// A guest that cannot sync in time is captured all the same: its memory has the unwritten data.
@@ -33,8 +34,8 @@ pub struct Capture<'a> {
     pub template: &'a TemplateInfo,
     pub guest: &'a GuestImage,
     pub shape: Shape,
-    /// The memory that the machine was restored from. A booted one has none.
-    pub base: Option<&'a Blob>,
+    /// The snapshot that the machine was restored from. A booted one has none.
+    pub base: Option<&'a Manifest>,
     pub keep: Keep,
     /// Asked while the guest is frozen, so it covers every address that the guest has seen.
     pub names: &'a (dyn Fn() -> Vec<String> + Sync),
@@ -49,6 +50,12 @@ pub enum Keep {
     /// The machine stays frozen and the snapshot takes over its disk, with no copy. The caller
     /// must destroy the machine, or drop the snapshot and thaw it.
     Frozen,
+}
+
+struct Saved {
+    names: Vec<String>,
+    /// All of memory was written, and not just what has changed.
+    whole: bool,
 }
 
 impl Machines {
@@ -67,7 +74,7 @@ impl Machines {
             if thawed.is_ok() {
                 machine.catch_up().await;
             }
-            outcome = outcome.and_then(|names| thawed.map(|()| names));
+            outcome = outcome.and_then(|saved| thawed.map(|()| saved));
         }
         let outcome = async { self.finish(machine, &capture, drafts, outcome?).await }.await;
         if outcome.is_err() {
@@ -85,9 +92,8 @@ impl Machines {
     fn check_room(&self, machine: &Machine, capture: &Capture<'_>) -> anyhow::Result<()> {
         let dir = &machine.slot.jail.dir;
         let disk = (capture.keep != Keep::Frozen).then(|| dir.join(file::DISK));
-        let copied = capture.base.map(|base| self.blobs.path(base)).into_iter().chain(disk);
-        let needed = HEADROOM_BYTES
-            + copied.map(|path| path.metadata().map_or(0, |file| file.blocks() * 512)).sum::<u64>();
+        let disk = disk.and_then(|disk| disk.metadata().ok());
+        let needed = HEADROOM_BYTES + disk.map_or(0, |file| file.blocks() * 512);
         let fs = rustix::fs::statvfs(dir)?;
         let (needed_mib, free_mib) = (needed >> 20, fs.f_bavail.saturating_mul(fs.f_frsize) >> 20);
         if free_mib < needed_mib {
@@ -128,18 +134,17 @@ impl Machines {
         machine: &Machine,
         capture: &Capture<'_>,
         disk: &Draft,
-    ) -> anyhow::Result<Vec<String>> {
+    ) -> anyhow::Result<Saved> {
         let (slot, driver) = (&machine.slot, machine.driver());
         slot.own_file(file::SAVED_MEMORY)?.set_len(u64::from(capture.shape.memory_mib) << 20)?;
-        slot.own_file(file::SAVED_STATE)?;
+        slot.own_file(file::SAVED_STATE)?.set_len(0)?;
         slot.equip(&[], &[file::SAVED_MEMORY, file::SAVED_STATE], None).await?;
         driver.freeze(&slot.jail).await?;
         fault::step("capture.frozen")?;
         let marker = slot.jail.dir.join(CHANGES_LOST);
         let lost = marker.exists();
-        driver
-            .save(&slot.jail, !self.diffs_work || (lost && driver.forgets_saved_changes()))
-            .await?;
+        let whole = !self.diffs_work || (lost && driver.forgets_saved_changes());
+        driver.save(&slot.jail, whole).await?;
         if lost {
             fs::remove_file(marker)?;
         }
@@ -150,7 +155,7 @@ impl Machines {
             Keep::Frozen => fs::hard_link(from, to),
         };
         spawn_blocking(take_disk).await?.context("cannot save the disk")?;
-        Ok((capture.names)())
+        Ok(Saved { names: (capture.names)(), whole })
     }
 
     async fn finish(
@@ -158,29 +163,38 @@ impl Machines {
         machine: &Machine,
         capture: &Capture<'_>,
         drafts: [Draft; 3],
-        names: Vec<String>,
+        Saved { names, whole }: Saved,
     ) -> anyhow::Result<Pinned> {
         let (dir, blobs) = (machine.slot.jail.dir.clone(), self.blobs.clone());
-        let base = capture.base.filter(|_| self.diffs_work).map(|base| blobs.path(base));
-        let (memory_mode, keep) = (machine.driver().memory_file_mode(), capture.keep);
-        let flatten = move || {
+        let base =
+            capture.base.map(|base| Layers::new(&blobs, base.memory.clone(), base.changes.clone()));
+        let (driver, keep) = (machine.driver(), capture.keep);
+        let write = move || {
             let [disk, memory, state] = &drafts;
-            let changes = dir.join(file::SAVED_MEMORY);
-            match base {
-                Some(base) => {
-                    sparse::overlay(&File::open(changes)?, &sparse::copy(&base, &memory.path)?)?
+            let saved = dir.join(file::SAVED_MEMORY);
+            let layers = match Layers::recall(&blobs, &dir)?.or(base).filter(|_| !whole) {
+                Some(before) => before.and(&blobs, &saved, memory)?,
+                None => {
+                    sparse::copy(&saved, &memory.path)?;
+                    Layers::new(&blobs, memory.seal(driver.memory_file_mode())?, Vec::new())
                 }
-                None => drop(sparse::copy(&changes, &memory.path)?),
-            }
+            };
             sparse::copy(&dir.join(file::SAVED_STATE), &state.path)?;
-            let sealed = [disk.seal(DISK_MODE)?, memory.seal(memory_mode)?, state.seal(0o444)?];
+            let sealed = [disk.seal(DISK_MODE)?, state.seal(0o444)?];
             if keep != Keep::Forking {
-                blobs.flush(&sealed)?;
+                blobs.flush(sealed.iter().chain(layers.blobs()))?;
             }
-            std::io::Result::Ok((sealed, drafts))
+            // A frozen machine that is thawed after all adds to the pages that it has saved.
+            if keep != Keep::Frozen {
+                if driver.forgets_saved_changes() {
+                    layers.remember(&blobs, &dir)?;
+                }
+                File::create(saved)?;
+            }
+            std::io::Result::Ok((sealed, layers, drafts))
         };
-        let ([disk, memory, state], _pins) =
-            spawn_blocking(flatten).await?.context("cannot write the snapshot")?;
+        let ([disk, state], layers, _pins) =
+            spawn_blocking(write).await?.context("cannot write the snapshot")?;
         fault::step("capture.written")?;
         let vmm = machine.slot.jail.build.clone();
         Ok(self.blobs.hold(Manifest {
@@ -191,7 +205,8 @@ impl Machines {
             agent_protocol: machine.agent.version(),
             shape: capture.shape,
             disk,
-            memory,
+            memory: layers.memory.clone(),
+            changes: layers.changes.clone(),
             state,
             memory_lost: None,
             names,

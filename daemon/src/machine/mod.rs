@@ -7,6 +7,7 @@ mod account;
 mod capture;
 mod console;
 mod foreground;
+mod layers;
 mod rates;
 mod slot;
 mod start;
@@ -36,7 +37,7 @@ use crate::config::VmmKind;
 use crate::egress::Session;
 use crate::helper::{self, Helper, Name};
 use crate::id::Id;
-use crate::snapshot::{Blobs, Manifest, Platform, sparse};
+use crate::snapshot::{Blobs, Flats, Manifest, Platform, sparse};
 use crate::vmm::{self, Driver};
 
 /// How long a starting guest may take over any one step. Emulated ones on a busy host need it.
@@ -46,6 +47,7 @@ const START_PATIENCE: Duration = Duration::from_secs(180);
 pub struct Machines {
     pub platform: Platform,
     pub blobs: Arc<Blobs>,
+    pub flats: Flats,
     pub foreground: Foreground,
     pub helper: Helper,
     dir: PathBuf,
@@ -84,6 +86,7 @@ impl Machines {
             diffs_work: sparse::holes_are_exact(&dir).unwrap_or(false),
             hosts: kinds.map(|kind| (kind.name(), Platform::host_for(kind))).into(),
             builds: builds.into_iter().collect(),
+            flats: Flats::default(),
             foreground: Foreground::default(),
             spares: Spares::default(),
             starting: Turns::new(crate::host::cores() * 2),

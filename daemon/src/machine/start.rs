@@ -65,18 +65,25 @@ impl Machines {
         );
         self.blobs.verify(manifest.blobs())?;
         let _turn = self.starting.take().await?;
-        let slot = self.slot(&manifest.platform.vmm).await?;
-        copy_disk(&slot, self.blobs.path(&manifest.disk)).await?;
+        let driver = vmm::driver(manifest.platform.vmm.kind);
+        let (slot, memory) = tokio::join!(
+            async {
+                let slot = self.slot(&manifest.platform.vmm).await?;
+                copy_disk(&slot, self.blobs.path(&manifest.disk)).await.map(|()| slot)
+            },
+            self.flats.of(&self.blobs, manifest, driver.memory_file_mode(), kind == Restore::Clone)
+        );
+        let (slot, memory) = (slot?, memory.context("cannot put the memory together")?);
         let GuestImage { root, modules, .. } = &manifest.guest;
         let blobs = [
             ("root", root),
             ("modules", modules),
-            (file::MEMORY, &manifest.memory),
+            (file::MEMORY, &memory.blob),
             (file::STATE, &manifest.state),
         ];
         slot.equip(&blobs, &[file::DISK], Some(manifest.shape)).await?;
         fault::step("restore.equipped")?;
-        let (driver, state) = (vmm::driver(slot.jail.build.kind), self.blobs.path(&manifest.state));
+        let state = self.blobs.path(&manifest.state);
         slot.supervise(driver.restore(&slot.jail, manifest.shape, &state)).await?;
         fault::step("restore.loaded")?;
         let machine = Machine::connect(slot).await?;

@@ -232,7 +232,7 @@ impl Owner {
             template: &origin.template,
             guest: &origin.guest,
             shape: origin.shape,
-            base: restored.then_some(&origin.memory),
+            base: restored.then_some(origin),
             keep,
             names: &|| egress.names(),
         };

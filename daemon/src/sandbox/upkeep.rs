@@ -38,7 +38,9 @@ impl Service {
         let stored = async {
             let manifests = self.store.manifests().await?;
             let blobs = manifests.iter().flat_map(|manifest| manifest.blobs());
-            Ok(blobs.map(|(_, blob)| blob.id.clone()).collect::<HashSet<_>>())
+            let ids: HashSet<_> = blobs.map(|(_, blob)| blob.id.clone()).collect();
+            self.machines.flats.prune(|id| ids.contains(id) || self.machines.blobs.is_pinned(id));
+            Ok(ids)
         };
         self.machines.blobs.collect(stored).await?;
         self.uploads.expire();

@@ -75,6 +75,10 @@ impl Blobs {
         Pin { blobs: self.clone(), ids }
     }
 
+    pub fn is_pinned(&self, id: &str) -> bool {
+        self.pins.lock().counts.contains_key(id)
+    }
+
     pub fn hold(self: &Arc<Self>, manifest: Manifest) -> Pinned {
         let pin = self.pin(manifest.blobs().map(|(_, blob)| &blob.id));
         Pinned(Arc::new((manifest, pin)))
@@ -120,10 +124,10 @@ impl Blobs {
         Ok(())
     }
 
-    /// The host disk space that a snapshot takes beyond its guest image.
+    /// The host disk space that a snapshot needs beyond its guest image, shared or not.
     pub fn space(&self, manifest: &Manifest) -> u64 {
         let space = |blob| self.path(blob).metadata().map_or(0, |file| file.blocks() * 512);
-        [&manifest.disk, &manifest.memory, &manifest.state].into_iter().map(space).sum()
+        manifest.saved().map(|(_, blob)| space(blob)).sum()
     }
 
     /// Deletes what is neither pinned nor among the ids that `stored` gives. Not reentrant.

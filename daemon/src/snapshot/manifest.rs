@@ -19,6 +19,9 @@ pub struct Manifest {
     pub shape: Shape,
     pub disk: Blob,
     pub memory: Blob,
+    /// The pages that differ from `memory`, oldest first. Other snapshots may have these too.
+    #[serde(default)]
+    pub changes: Vec<Blob>,
     /// The VMM's record of the vCPUs and devices.
     pub state: Blob,
     /// Why `memory` and `state` no longer fit `disk`, so that only a boot can use it.
@@ -84,8 +87,13 @@ impl Manifest {
 
     /// Each blob, with the part that it plays.
     pub fn blobs(&self) -> impl Iterator<Item = (&'static str, &Blob)> {
-        let own = [("disk", &self.disk), ("memory", &self.memory), ("state", &self.state)];
-        self.guest.blobs().into_iter().chain(own)
+        self.guest.blobs().into_iter().chain(self.saved())
+    }
+
+    /// Those that are not the guest image's.
+    pub fn saved(&self) -> impl Iterator<Item = (&'static str, &Blob)> {
+        let whole = [("disk", &self.disk), ("memory", &self.memory), ("state", &self.state)];
+        whole.into_iter().chain(self.changes.iter().map(|layer| ("memory", layer)))
     }
 
     pub fn disk_mib(&self) -> u32 {

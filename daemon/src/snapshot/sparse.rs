@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use rustix::fs::{SeekFrom, seek};
+use rustix::fs::{SeekFrom, copy_file_range, seek};
 use rustix::io::Errno;
 
 pub const PAGE: u64 = 4096;
@@ -24,26 +24,31 @@ pub fn copy(from: &Path, to: &Path) -> io::Result<File> {
 pub fn overlay(from: &File, to: &File) -> io::Result<()> {
     let mut position = 0;
     while let Some((start, end)) = next_data(from, position)? {
-        let (mut read_at, mut write_at) = (start, start);
-        while read_at < end {
-            let count = (end - read_at).min(1 << 30) as usize;
-            if rustix::fs::copy_file_range(
-                from,
-                Some(&mut read_at),
-                to,
-                Some(&mut write_at),
-                count,
-            )? == 0
-            {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
-        }
+        copy_range(from, start, to, start, end - start)?;
         position = end;
     }
     Ok(())
 }
 
-fn next_data(file: &File, from: u64) -> io::Result<Option<(u64, u64)>> {
+/// Shares the blocks where the filesystem can.
+pub(super) fn copy_range(
+    from: &File,
+    mut read_at: u64,
+    to: &File,
+    mut write_at: u64,
+    length: u64,
+) -> io::Result<()> {
+    let end = read_at + length;
+    while read_at < end {
+        let count = (end - read_at).min(1 << 30) as usize;
+        if copy_file_range(from, Some(&mut read_at), to, Some(&mut write_at), count)? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn next_data(file: &File, from: u64) -> io::Result<Option<(u64, u64)>> {
     match seek(file, SeekFrom::Data(from)) {
         Ok(start) => Ok(Some((start, seek(file, SeekFrom::Hole(start))?))),
         Err(Errno::NXIO) => Ok(None),

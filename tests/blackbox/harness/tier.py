@@ -1,6 +1,9 @@
 """What is being tested, and how much of it this machine can bear."""
 
+import math
 import os
+import re
+import subprocess
 from pathlib import Path
 
 BIN = Path(os.environ.get("BLASTWALL_BIN", "")).absolute()
@@ -18,6 +21,14 @@ PATIENCE = 240 if LAB else 150
 def scaled(full, *, lab):
     """A size or a count, which is all that the lab may change."""
     return lab if LAB else full
+
+
+def firecracker_version():
+    """The pinned release counts as newer than any."""
+    if not (binary := os.environ.get("BLASTWALL_FIRECRACKER")):
+        return (math.inf,)
+    said = subprocess.check_output([binary, "--version"], text=True)
+    return tuple(map(int, re.search(r"v(\d+)\.(\d+)", said).groups()))
 
 
 def problems():
