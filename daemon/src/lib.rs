@@ -34,5 +34,7 @@ mod vault;
 pub mod vmm;
 mod webhook;
 
+pub use pool::Demand;
+
 /// The log target of messages that tell a waiting user what is taking time.
 const PROGRESS: &str = "progress";

@@ -77,6 +77,34 @@ def test_a_pooled_machine_that_died_is_not_handed_out(own_daemon):
 
 
 @pytest.mark.heavy
+def test_the_pool_grows_with_demand_and_only_within_its_memory(own_daemon):
+    pool = {"base": {"min": 1, "max": 3}}
+
+    def gauge(api, name):
+        return api.metric(f"blastwall_pool_{name}", template="base")
+
+    def burst(api):
+        wait_for_idle(api, 1)
+        with threads(4) as background:
+            for sandbox in background.map(lambda _: api.create(), range(4)):
+                sandbox.destroy()
+
+    api = own_daemon.start(pool=pool, spare_slots=0)
+    wait_for_idle(api, 1)
+    each = gauge(api, "memory_bytes")
+    assert (gauge(api, "target"), each > tier.MIB) == (1, True)
+    burst(api)
+    wait_for_idle(api, 3)
+    own_daemon.reset()
+
+    budget = {"pool_memory_mib": int(1.7 * each / tier.MIB)}
+    api = own_daemon.start(pool=pool, spare_slots=0, capacity=budget)
+    burst(api)
+    until(lambda: gauge(api, "idle") == api.metric("blastwall_machines") == 1, "the pool to rest")
+    assert gauge(api, "target") > 1
+
+
+@pytest.mark.heavy
 def test_a_full_host_queues_creates_up_to_a_bound_and_then_refuses(own_daemon):
     api = own_daemon.start(capacity={"sandboxes": 1, "queue": 1, "wait_seconds": 1})
     holder = api.create()

@@ -13,6 +13,8 @@ pub struct Capacity {
     pub memory_overcommit: f64,
     /// Default: a twentieth of the host's, from 128 to 4096.
     pub memory_reserve_mib: Option<u32>,
+    /// What idle machines may really take, in all pools together. Default: a tenth of the host's.
+    pub pool_memory_mib: Option<u32>,
     /// High, since disks are sparse and most stay nearly empty.
     pub disk_overcommit: f64,
     pub disk_reserve_mib: u32,
@@ -29,6 +31,7 @@ impl Default for Capacity {
             memory_mib: None,
             memory_overcommit: 1.0,
             memory_reserve_mib: None,
+            pool_memory_mib: None,
             disk_overcommit: 50.0,
             disk_reserve_mib: 256,
             queue: 256,

@@ -48,7 +48,7 @@ impl Gate {
     }
 
     /// `dialled` tells which address the guest meant an accepted connection for.
-    pub(super) fn with_destinations(
+    pub fn with_destinations(
         dns: std::net::UdpSocket,
         proxy: std::net::TcpListener,
         dialled: impl Fn(&TcpStream) -> io::Result<SocketAddr> + Send + 'static,

@@ -16,6 +16,8 @@ pub struct Account {
     pub cpu_ms: u64,
     /// The most that it has had resident.
     pub memory_bytes: u64,
+    /// What it has now that no other process could share: its own pages, and its page tables.
+    pub private_bytes: u64,
     pub fate: Fate,
 }
 
@@ -29,8 +31,12 @@ pub enum Fate {
 }
 
 pub fn of(process: &Process) -> anyhow::Result<Account> {
-    let peak = proc_field(&format!("/proc/{}/status", process.pid), "VmHWM");
-    let peak_kib = peak.and_then(|text| text.trim_end_matches(" kB").parse::<u64>().ok());
+    let kib = |field| {
+        let text = proc_field(&format!("/proc/{}/status", process.pid), field)?;
+        text.trim_end_matches(" kB").parse::<u64>().ok()
+    };
+    let peak_kib = kib("VmHWM");
+    let private_kib: u64 = ["RssAnon", "VmPTE"].into_iter().filter_map(kib).sum();
     // In `stat`, after the name: the time in user mode and in the kernel, of all its threads.
     let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.pid))?;
     let fields = stat.rsplit_once(')').map_or("", |(_, rest)| rest).split_whitespace();
@@ -47,6 +53,7 @@ pub fn of(process: &Process) -> anyhow::Result<Account> {
     Ok(Account {
         cpu_ms: ticks * 1000 / TICKS_PER_SECOND,
         memory_bytes: peak_kib.or(remains.map(|remains| remains.peak_kib)).unwrap_or(0) * 1024,
+        private_bytes: private_kib * 1024,
         fate,
     })
 }

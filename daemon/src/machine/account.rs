@@ -24,6 +24,10 @@ impl Machines {
 }
 
 impl Machine {
+    pub async fn private_bytes(&self) -> anyhow::Result<u64> {
+        Ok(self.slot.jail.helper.account(self.id()).await?.private_bytes)
+    }
+
     /// The VMM's exit status outranks the console, on which a guest can print anything.
     pub async fn assign_blame(&self, halt: Halt) -> Halt {
         match self.slot.jail.helper.account(self.id()).await.map(|vmm| vmm.fate) {

@@ -3,9 +3,11 @@
 //! A machine leaves the pool once and never returns: its memory then holds a tenant's data.
 
 mod capacity;
+mod demand;
 mod shelf;
 
 pub use capacity::{Capacity, NoRoom, Pressure, Room, Size};
+pub use demand::Demand;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -27,6 +29,7 @@ pub struct Pool {
     templates: Arc<Templates>,
     /// By the name of a built-in template, or of one of the default tenant's.
     shelves: HashMap<String, Arc<Shelf>>,
+    budget_bytes: u64,
     closed: CancellationToken,
     tenders: TaskTracker,
 }
@@ -49,7 +52,9 @@ impl Pool {
             let shape = config.shape(pool.vcpus, memory_mib).map_err(anyhow::Error::msg)?;
             shelves.insert(name.clone(), Arc::new(Shelf::new(name, shape, pool.bounds())));
         }
+        let budget_mib = config.capacity.pool_memory_mib.unwrap_or(crate::host::memory_mib() / 10);
         Ok(Arc::new(Self {
+            budget_bytes: u64::from(budget_mib) << 20,
             capacity: Capacity::of_host(config)?,
             machines,
             templates,
@@ -87,6 +92,10 @@ impl Pool {
     async fn restore(&self, variant: &Variant) -> Result<Fresh, Fault> {
         let (machine, snapshot) = self.templates.clone_of(variant, None).await?;
         Ok(Fresh { machine, snapshot })
+    }
+
+    fn unspent_bytes(&self) -> u64 {
+        self.budget_bytes.saturating_sub(self.shelves.values().map(|shelf| shelf.bytes()).sum())
     }
 
     /// Lets go of the idle machines for their memory's sake, and says whether there were any.

@@ -11,55 +11,72 @@ use prometheus::IntGauge;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Fresh, Pool};
+use super::{Demand, Fresh, Pool};
 use crate::config::Shape;
 use crate::machine::back_off;
 use crate::metrics::METRICS;
 use crate::store::DEFAULT_TENANT;
 use crate::template::{Fault, Variant, startup};
 
-/// How often idle machines are checked, and how long a shelf keeps a size that nobody needs.
+/// How often idle machines are checked.
 const UPKEEP: Duration = Duration::from_secs(60);
+/// How often the shelf's size is compared with demand, when nobody asks.
+const REVIEW: Duration = Duration::from_secs(10);
 
 pub struct Shelf {
     name: String,
     shape: Shape,
-    min: usize,
-    max: usize,
+    opened: Instant,
     stock: Mutex<Stock>,
     taken: Notify,
-    gauge: IntGauge,
+    /// The number of idle machines, their target and their memory.
+    gauges: [IntGauge; 3],
 }
 
 struct Stock {
     /// What the name stands for, and what every idle machine came from.
     variant: Option<Variant>,
     idle: VecDeque<Fresh>,
-    /// Each miss raises it, up to `max`. Each quiet minute halves it, down to `min`.
-    target: usize,
-    used: bool,
+    demand: Demand,
+    /// The memory of the last machine to be warmed. They are all much alike.
+    bytes_each: Option<u64>,
+}
+
+impl Stock {
+    fn bytes(&self) -> u64 {
+        self.idle.len() as u64 * self.bytes_each.unwrap_or(0)
+    }
 }
 
 impl Shelf {
-    pub fn new(name: &str, shape: Shape, (min, max): (usize, usize)) -> Self {
-        let gauge = METRICS.pool_idle.with_label_values(&[name]);
-        let stock = Stock { variant: None, idle: VecDeque::new(), target: min, used: false };
+    pub fn new(name: &str, shape: Shape, bounds: (usize, usize)) -> Self {
+        let gauges = [&METRICS.pool_idle, &METRICS.pool_target, &METRICS.pool_memory_bytes];
+        let demand = Demand::new(bounds);
+        let stock = Stock { variant: None, idle: VecDeque::new(), demand, bytes_each: None };
         Self {
             name: name.into(),
             shape,
-            min,
-            max,
+            opened: Instant::now(),
             stock: Mutex::new(stock),
             taken: Notify::new(),
-            gauge,
+            gauges: gauges.map(|gauge| gauge.with_label_values(&[name])),
         }
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut Stock) -> T) -> T {
         let mut stock = self.stock.lock();
         let outcome = change(&mut stock);
-        self.gauge.set(stock.idle.len() as i64);
+        let figures = [stock.idle.len() as u64, self.target(&stock) as u64, stock.bytes()];
+        self.gauges.iter().zip(figures).for_each(|(gauge, figure)| gauge.set(figure as i64));
         outcome
+    }
+
+    fn target(&self, stock: &Stock) -> usize {
+        stock.demand.target(self.opened.elapsed())
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.stock.lock().bytes()
     }
 
     /// Nothing for another template of the same name, such as another tenant's.
@@ -68,13 +85,9 @@ impl Shelf {
             if stock.variant.as_ref() != Some(variant) {
                 return None;
             }
-            stock.used = true;
+            stock.demand.request(self.opened.elapsed());
             let alive = |fresh: &Fresh| fresh.machine.halted().now_or_never().is_none();
-            let fresh = std::iter::from_fn(|| stock.idle.pop_front()).find(alive);
-            if fresh.is_none() {
-                stock.target = self.max.min(stock.target + 1);
-            }
-            fresh
+            std::iter::from_fn(|| stock.idle.pop_front()).find(alive)
         });
         self.taken.notify_one();
         fresh
@@ -87,10 +100,13 @@ impl Shelf {
         count
     }
 
-    fn wanted(&self) -> usize {
-        self.change(|stock| match stock.variant {
-            Some(_) => stock.target.saturating_sub(stock.idle.len()),
-            None => 0,
+    /// How many more machines demand asks for, and the budget has room for.
+    fn wanted(&self, pool: &Pool) -> usize {
+        let unspent = pool.unspent_bytes();
+        self.change(|stock| {
+            let fit = stock.bytes_each.map_or(1, |each| unspent / each.max(1)) as usize;
+            let lacking = self.target(stock).saturating_sub(stock.idle.len());
+            if stock.variant.is_some() { lacking.min(fit) } else { 0 }
         })
     }
 
@@ -101,6 +117,7 @@ impl Shelf {
         self.change(|stock| {
             if stock.variant != variant {
                 stock.idle.clear();
+                stock.bytes_each = None;
                 stock.variant.clone_from(&variant);
             }
         });
@@ -119,30 +136,38 @@ impl Shelf {
             let work = async {
                 tokio::time::sleep(pause).await;
                 let mut variant = self.aim(&pool).await?;
-                while self.wanted() == 0 && Instant::now() < upkeep_at {
+                while self.wanted(&pool) == 0 && Instant::now() < upkeep_at {
                     tokio::select! {
                         () = self.taken.notified() => {}
-                        () = sleep_until(upkeep_at) => {}
+                        () = sleep_until(upkeep_at.min(Instant::now() + REVIEW)) => {
+                            self.change(|stock| stock.idle.truncate(self.target(stock)));
+                        }
                         _ = renamed.changed() => variant = self.aim(&pool).await?,
                     }
                 }
+                let began = Instant::now();
                 pool.machines.foreground.lull().await;
-                Ok::<_, Fault>(variant)
+                Ok::<_, Fault>(variant.map(|variant| (variant, began)))
             };
             let Some(aimed) = pool.closed.run_until_cancelled(work).await else {
                 return self.change(|stock| stock.idle.clear());
+            };
+            let failure = match aimed {
+                Ok(Some((variant, began))) => {
+                    let count = self.wanted(&pool).min(batch);
+                    let added = join_all((0..count).map(|_| self.add(&pool, &variant))).await;
+                    let failure = added.into_iter().find_map(Result::err);
+                    if count > 0 && failure.is_none() {
+                        self.change(|stock| stock.demand.refilled(began.elapsed() / batch as u32));
+                    }
+                    failure
+                }
+                aimed => aimed.err(),
             };
             if Instant::now() >= upkeep_at {
                 self.upkeep().await;
                 upkeep_at = Instant::now() + UPKEEP;
             }
-            let failure = match aimed {
-                Ok(Some(variant)) => {
-                    let adding = (0..self.wanted().min(batch)).map(|_| self.add(&pool, &variant));
-                    join_all(adding).await.into_iter().find_map(Result::err)
-                }
-                aimed => aimed.err(),
-            };
             pause = failure.map_or(Duration::ZERO, |fault| {
                 let error = fault.to_string();
                 tracing::warn!(template = self.name, error, "cannot refill the pool");
@@ -157,19 +182,19 @@ impl Shelf {
         }
         let fresh = pool.restore(variant).await?;
         startup::warm(&fresh.machine, &fresh.snapshot.template).await?;
-        self.change(|stock| stock.idle.push_back(fresh));
+        let bytes = fresh.machine.private_bytes().await?;
+        self.change(|stock| stock.bytes_each = Some(bytes));
+        if bytes <= pool.unspent_bytes() {
+            self.change(|stock| stock.idle.push_back(fresh));
+        } else {
+            tracing::warn!(template = self.name, "the pool has spent `capacity.pool_memory_mib`");
+        }
         Ok(())
     }
 
-    /// Shrinks a shelf that nobody uses, drops dead machines and corrects the others' clocks.
+    /// Drops dead machines and corrects the others' clocks.
     async fn upkeep(&self) {
-        let count = self.change(|stock| {
-            if !std::mem::take(&mut stock.used) {
-                stock.target = self.min.max(stock.target / 2);
-                stock.idle.truncate(stock.target);
-            }
-            stock.idle.len()
-        });
+        let count = self.stock.lock().idle.len();
         for _ in 0..count {
             let Some(fresh) = self.change(|stock| stock.idle.pop_front()) else { return };
             if let Ok(Ok(())) =
