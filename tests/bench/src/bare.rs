@@ -2,6 +2,7 @@
 //!
 //! This is the floor, so all that can be done before the VMM starts is done before the clock does.
 
+use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::symlink;
@@ -21,7 +22,7 @@ use tempfile::TempDir;
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 
-use crate::measure::Sample;
+use crate::series::Sample;
 use crate::sys::{self, Namespace, TAP};
 
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -36,21 +37,39 @@ pub struct Bare {
     /// The daemon's own copy of the VMM.
     build: PathBuf,
     scratch: PathBuf,
-    /// Holds the TAP that the snapshot's network device needs.
+    /// Each holds the TAP that the snapshot's network device needs. They are used again, since the
+    /// kernel's removing one would slow the next guest.
+    namespaces: RefCell<Vec<Namespace>>,
+}
+
+/// All that one guest needs before its VMM starts.
+pub struct Place<'a> {
+    bare: &'a Bare,
+    dir: TempDir,
     namespace: Namespace,
 }
 
+pub struct Guest<'a> {
+    pub agent: Client,
+    /// From the VMM's spawning.
+    time: Sample,
+    vmm: Child,
+    place: Place<'a>,
+}
+
 impl Bare {
-    /// Takes the snapshot of a daemon that has made just one.
-    pub async fn new(state_dir: PathBuf, scratch: &Path) -> anyhow::Result<Self> {
+    /// Takes the daemon's snapshot of `base` with this much memory.
+    pub async fn new(state_dir: PathBuf, scratch: &Path, memory_mib: u32) -> anyhow::Result<Self> {
         let state_dir = state_dir.canonicalize()?;
         let installation: Installation =
             serde_json::from_slice(&fs::read(state_dir.join("layout.json"))?)?;
         let data = DataDir(state_dir.join("data"));
         let store = Store::open(&data.database(), &installation.id).await?;
-        let manifest = store.manifests().await?.pop().context("the daemon made no snapshot")?;
+        let is_it = |it: &Manifest| it.shape.memory_mib == memory_mib && it.changes.is_empty();
+        let manifest = store.manifests().await?.into_iter().find(is_it);
+        let manifest = manifest.context("the daemon made no snapshot")?;
         Ok(Self {
-            namespace: Namespace::with_tap()?,
+            namespaces: RefCell::default(),
             build: state_dir.join("vmm").join(&manifest.platform.vmm.digest),
             blobs: data.blobs(),
             scratch: scratch.into(),
@@ -61,20 +80,10 @@ impl Bare {
     /// Times a restore and one command, from the VMM's spawning to the command's exit. With no
     /// command, it ends when the agent answers.
     pub async fn run(&self, argv: &[&str]) -> anyhow::Result<Sample> {
-        let dir = self.furnish()?;
-        let (mut vmm, began) = self.spawn(dir.path())?;
-        let outcome = tokio::select! {
-            outcome = tokio::time::timeout(PATIENCE, self.drive(dir.path(), argv, began)) => outcome,
-            status = vmm.wait() => {
-                let log = fs::read_to_string(dir.path().join(LOG))?;
-                bail!("the VMM ended ({}): {log}", status?)
-            }
-        };
-        vmm.kill().await?;
-        outcome.context("the guest did not answer in time")?
+        self.place()?.start(argv).await?.end().await
     }
 
-    fn furnish(&self) -> anyhow::Result<TempDir> {
+    pub fn place(&self) -> anyhow::Result<Place<'_>> {
         let dir = TempDir::with_prefix_in("blastwall-bare.", &self.scratch)?;
         for (name, blob) in self.manifest.blobs() {
             let (from, to) = (self.blobs.join(&blob.id), dir.path().join(name));
@@ -84,10 +93,11 @@ impl Bare {
                 symlink(from, to)?;
             }
         }
-        Ok(dir)
+        let namespace = self.namespaces.borrow_mut().pop().map_or_else(Namespace::with_tap, Ok)?;
+        Ok(Place { bare: self, dir, namespace })
     }
 
-    fn spawn(&self, dir: &Path) -> anyhow::Result<(Child, Instant)> {
+    fn spawn(&self, dir: &Path, namespace: &Namespace) -> anyhow::Result<(Child, Instant)> {
         let kind = self.manifest.platform.vmm.kind;
         let mut command = Command::new(self.build.join(kind.name()));
         command.env_clear().current_dir(dir).kill_on_drop(true);
@@ -101,11 +111,16 @@ impl Bare {
                 .arg("-netdev")
                 .arg(format!("tap,id=net,ifname={TAP},script=no,downscript=no")),
         };
-        let (began, vmm) = self.namespace.within(|| (Instant::now(), command.spawn()))?;
+        let (began, vmm) = namespace.within(|| (Instant::now(), command.spawn()))?;
         Ok((vmm.context("cannot run the VMM")?, began))
     }
 
-    async fn drive(&self, dir: &Path, argv: &[&str], began: Instant) -> anyhow::Result<Sample> {
+    async fn drive(
+        &self,
+        dir: &Path,
+        argv: &[&str],
+        began: Instant,
+    ) -> anyhow::Result<(Client, Sample)> {
         let build = &self.manifest.platform.vmm;
         match build.kind {
             VmmKind::Firecracker => {
@@ -123,15 +138,47 @@ impl Bare {
             Client::connect(medium, move || Box::pin(connect(socket.clone())), PATIENCE).await?;
         let reached = began.elapsed();
         if argv.is_empty() {
-            return Ok(Sample::of_steps(&[("load", loaded), ("connect", reached)]));
+            return Ok((agent, Sample::of_steps(&[("load", loaded), ("connect", reached)])));
         }
         let program = Program::Argv(argv.iter().map(|&word| word.into()).collect());
-        let ending = machine::run(&agent, &self.manifest.template.user, program).await;
+        let ending = machine::run(&agent, &self.manifest.template.user, program).await?;
         let done = began.elapsed();
-        agent.close();
-        let ending = ending?;
         ensure!(ending == Ending::Exited { code: 0 }, "the command failed: {ending:?}");
-        Ok(Sample::of_steps(&[("load", loaded), ("connect", reached), ("exec", done)]))
+        Ok((agent, Sample::of_steps(&[("load", loaded), ("connect", reached), ("exec", done)])))
+    }
+}
+
+impl<'a> Place<'a> {
+    /// Restores the guest, and runs the command if there is one.
+    pub async fn start(self, argv: &[&str]) -> anyhow::Result<Guest<'a>> {
+        let dir = self.dir.path();
+        let (mut vmm, began) = self.bare.spawn(dir, &self.namespace)?;
+        let outcome = tokio::select! {
+            outcome = tokio::time::timeout(PATIENCE, self.bare.drive(dir, argv, began)) => outcome,
+            status = vmm.wait() => {
+                bail!("the VMM ended ({}): {}", status?, fs::read_to_string(dir.join(LOG))?)
+            }
+        };
+        let (agent, time) = outcome.context("the guest did not answer in time")??;
+        Ok(Guest { agent, time, vmm, place: self })
+    }
+}
+
+impl Guest<'_> {
+    pub fn dir(&self) -> &Path {
+        self.place.dir.path()
+    }
+
+    pub async fn firecracker(&self) -> anyhow::Result<firecracker::Api> {
+        firecracker::Api::over(connect(self.dir().join(API_SOCKET)).await?).await
+    }
+
+    /// Gives the time that its start took.
+    pub async fn end(mut self) -> anyhow::Result<Sample> {
+        self.agent.close();
+        self.vmm.kill().await?;
+        self.place.bare.namespaces.borrow_mut().push(self.place.namespace);
+        Ok(self.time)
     }
 }
 

@@ -9,7 +9,6 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use blastwall_daemon::config::Config;
 use blastwall_daemon::host::layout::release_uid_range;
 use blastwall_protocol::rest::Sandbox;
 use reqwest::{Method, Response};
@@ -32,10 +31,18 @@ pub struct Daemon {
     http: reqwest::Client,
     url: String,
     key: String,
+    pool: usize,
+    spare_slots: usize,
 }
 
 impl Daemon {
-    pub async fn start(options: &Options, settings: &str) -> anyhow::Result<Self> {
+    /// It admits any number of sandboxes for as long as the host really has the memory.
+    pub async fn start(options: &Options, pool: usize, spare_slots: usize) -> anyhow::Result<Self> {
+        let settings = format!(
+            "spare_slots = {spare_slots}
+             pool.base = {{min = {pool}, max = {pool}}}
+             capacity = {{memory_overcommit = 1000, disk_overcommit = 1000}}"
+        );
         let home = TempDir::with_prefix_in("blastwall-bench.", &options.scratch_dir)?;
         let (config, log) = (home.path().join("config.toml"), home.path().join("log"));
         fs::write(&config, settings)?;
@@ -60,7 +67,8 @@ impl Daemon {
         let http = reqwest::Client::builder().no_proxy().timeout(PATIENCE).build()?;
         let process =
             command.spawn().with_context(|| format!("cannot run {}", blastwall.display()))?;
-        let mut this = Self { process, home, http, url: String::new(), key: String::new() };
+        let (url, key) = Default::default();
+        let mut this = Self { process, home, http, url, key, pool, spare_slots };
         let deadline = Instant::now() + START_PATIENCE;
         while let Err(error) = this.reach().await {
             if this.process.try_wait()?.is_some() || Instant::now() > deadline {
@@ -101,6 +109,27 @@ impl Daemon {
         self.process.id()
     }
 
+    /// The API process, and those that it has forked.
+    pub fn processes(&self) -> anyhow::Result<Vec<u32>> {
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.pid()))?;
+        Ok(children
+            .split_whitespace()
+            .map(str::parse)
+            .chain([Ok(self.pid())])
+            .collect::<Result<_, _>>()?)
+    }
+
+    /// Call it when the daemon is at rest.
+    pub fn vmms(&self) -> anyhow::Result<Vec<u32>> {
+        let mut pids = Vec::new();
+        for jail in fs::read_dir(self.state_dir().join("jails"))? {
+            let record: Value =
+                serde_json::from_slice(&fs::read(jail?.path().join("machine.json"))?)?;
+            pids.extend(record["pid"].as_u64().map(|pid| pid as u32));
+        }
+        Ok(pids)
+    }
+
     /// A request that may take as long as a large file needs.
     pub fn transfer(&self, method: Method, path: &str) -> reqwest::RequestBuilder {
         self.http
@@ -119,21 +148,21 @@ impl Daemon {
         Ok(self.call(Method::POST, "/v1/sandboxes", Some(body)).await?.json().await?)
     }
 
-    /// Fails unless the command exits with 0.
-    pub async fn exec(&self, sandbox: &str, argv: &[&str]) -> anyhow::Result<()> {
+    /// Gives the command's output, and fails unless it exits with 0.
+    pub async fn exec(&self, sandbox: &str, argv: &[&str]) -> anyhow::Result<String> {
         let (path, body) = (format!("/v1/sandboxes/{sandbox}/exec"), json!({"argv": argv}));
         let result: Value = self.call(Method::POST, &path, Some(body)).await?.json().await?;
         ensure!(result["exit_code"] == 0, "the command failed: {result}");
-        Ok(())
+        Ok(result["stdout"].as_str().unwrap_or_default().into())
     }
 
     pub async fn destroy(&self, sandbox: &str) -> anyhow::Result<()> {
         self.call(Method::DELETE, &format!("/v1/sandboxes/{sandbox}"), None).await.map(drop)
     }
 
-    /// Waits until the daemon has these machines, its spare slots, and no others.
-    pub async fn rest(&self, pooled: usize, sandboxes: usize) -> anyhow::Result<()> {
-        let wanted = [pooled, pooled + sandboxes + Config::default().spare_slots].map(|n| n as f64);
+    /// Waits until the daemon has these sandboxes, its pool, its spare slots, and no other machine.
+    pub async fn rest(&self, sandboxes: usize) -> anyhow::Result<()> {
+        let wanted = [self.pool, self.pool + sandboxes + self.spare_slots].map(|n| n as f64);
         let deadline = Instant::now() + PATIENCE;
         loop {
             let metrics = self.call(Method::GET, "/metrics", None).await?.text().await?;

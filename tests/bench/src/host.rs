@@ -46,7 +46,7 @@ impl Guests {
                 build.kind.name(),
                 build.version.map(|n| n.to_string()).join(".")
             ),
-            emulated: build.kind == VmmKind::Qemu || std::env::var_os("BLASTWALL_LAB").is_some(),
+            emulated: build.kind == VmmKind::Qemu || is_lab(),
             guest: manifest.shape,
         })
     }
@@ -74,6 +74,10 @@ impl fmt::Display for Setup {
         }
         writeln!(f, "{cpu}, {cores} cores, {memory_mib} MiB, Linux {kernel}")
     }
+}
+
+pub fn is_lab() -> bool {
+    std::env::var_os("BLASTWALL_LAB").is_some()
 }
 
 /// Watches the whole host, since the kernel finishes a teardown on threads of its own.

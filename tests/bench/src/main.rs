@@ -9,7 +9,9 @@ mod host;
 mod measure;
 mod report;
 mod rig;
+mod series;
 mod sys;
+mod usage;
 
 use std::path::{Path, PathBuf};
 
@@ -19,12 +21,15 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::host::{Guests, Setup};
 use self::measure::Measure;
-use self::report::{Report, Series};
-use self::rig::Rig;
+use self::measure::density::{self, DENSITY};
+use self::measure::idle::{IDLE, IdlePool};
+use self::report::Report;
+use self::rig::{POOL_SIZE, Rig};
+use self::series::{Series, Workload};
 
 /// Times sandboxes against the bare VMM, on daemons of its own, which needs root.
 ///
-/// `--only rules` times just the decisions of egress policies, and needs no other option and no root.
+/// `--only rules,proxied,replay` takes the measures that need no guest, no other option and no root.
 #[derive(Parser)]
 struct Options {
     /// The binary to measure
@@ -38,12 +43,18 @@ struct Options {
     /// Samples of each measure
     #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u16).range(1..))]
     samples: u16,
-    /// Take only the measures whose `of` column holds this text
-    #[arg(long, default_value = "", value_name = "TEXT", hide_default_value = true)]
-    only: String,
-    /// Samples of each fork and transfer measure, if that is fewer
+    /// Take only the measures whose `of` column holds one of these texts
+    #[arg(long, value_name = "TEXT", value_delimiter = ',')]
+    only: Vec<String>,
+    /// Samples of each burst, fork, pause, transfer and run, if that is fewer
     #[arg(long, default_value_t = 3)]
     heavy_samples: u16,
+    /// How many sandboxes a burst asks for at once
+    #[arg(long, default_value_t = 10 * POOL_SIZE, value_name = "COUNT")]
+    burst: usize,
+    /// How long a pool idles before it is measured
+    #[arg(long, default_value_t = 300, value_name = "SECONDS")]
+    idle_seconds: u64,
     /// The size of the file that is transferred
     #[arg(long, default_value_t = 1024, value_name = "MIB")]
     transfer_mib: usize,
@@ -61,18 +72,29 @@ impl Options {
         let subject = self.blastwall.as_deref().zip(self.vmm.as_deref());
         subject.context("the measures of sandboxes need --blastwall and --vmm")
     }
+
+    fn is_firecracker(&self) -> bool {
+        self.vmm.as_deref() == Some("firecracker")
+    }
+
+    fn wants(&self, workload: Workload) -> bool {
+        self.only.is_empty() || self.only.iter().any(|text| workload.name.contains(text))
+    }
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> anyhow::Result<()> {
+fn main() -> anyhow::Result<()> {
     let options = Options::parse();
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let report = tokio::select! {
-        report = run(&options) => report?,
-        _ = interrupt.recv() => bail!("interrupted"),
-        _ = terminate.recv() => bail!("terminated"),
-    };
+    // First, while no daemon of the benchmark's competes for the processor. On the lab's emulated
+    // one, they would say nothing that the host itself does not say better.
+    let mut series = if host::is_lab() { Vec::new() } else { measure::without_guests(&options)? };
+    let (measures, mut guests) = (measure::on_the_rig(&options), None);
+    if !measures.is_empty() || options.wants(IDLE) || options.wants(DENSITY) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let (described, found) = runtime.block_on(until_stopped(on_rig(&options, measures)))?;
+        (guests, series) = (Some(described), [found, series].concat());
+    }
+    ensure!(!series.is_empty(), "no measure is of `{}`", options.only.join(","));
+    let report = Report::new(Setup::describe(guests), &series);
     print!("{report}");
     if let Some(path) = &options.json {
         std::fs::write(path, serde_json::to_string_pretty(&report)? + "\n")
@@ -82,44 +104,44 @@ async fn main() -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn run(options: &Options) -> anyhow::Result<Report> {
-    // First, while no daemon of the benchmark's competes for the processor.
-    let decisions = measure::decisions::series(&options.only, options.samples)?;
-    let mut measures = measure::all();
-    measures.retain(|measure| measure.workload.name.contains(&options.only));
-    if measures.is_empty() {
-        ensure!(!decisions.is_empty(), "no measure is of `{}`", options.only);
-        return Ok(Report::new(Setup::describe(None), decisions));
+/// A signal drops the work, and with it the daemons.
+async fn until_stopped<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    tokio::select! {
+        outcome = work => outcome,
+        _ = interrupt.recv() => bail!("interrupted"),
+        _ = terminate.recv() => bail!("terminated"),
     }
-    let (guests, mut series) = on_rig(options, &measures).await?;
-    series.extend(decisions);
-    Ok(Report::new(Setup::describe(Some(guests)), series))
 }
 
-async fn on_rig(options: &Options, measures: &[Measure]) -> anyhow::Result<(Guests, Vec<Series>)> {
+async fn on_rig(
+    options: &Options,
+    mut measures: Vec<Measure>,
+) -> anyhow::Result<(Guests, Vec<Series>)> {
     let (blastwall, _) = options.subject()?;
     ensure!(rustix::process::geteuid().is_root(), "the benchmark starts daemons, so it needs root");
-    eprintln!("Starting two daemons, each of which boots a guest for its snapshot");
+    sys::allow_many_files()?;
+    eprintln!("Starting daemons, each of which boots a guest for its snapshot");
+    let idle = if options.wants(IDLE) { Some(IdlePool::start(options).await?) } else { None };
     let rig = Rig::start(options).await?;
-    let mut series: Vec<_> = measures.iter().map(Series::of).collect();
-    for round in 0..=usize::from(options.samples) {
+    let count = measures.len();
+    for round in (0..=usize::from(options.samples)).filter(|_| count > 0) {
         eprintln!("Round {round} of {}", options.samples);
         // Each round starts one further on, so that no measure always comes first.
-        for index in (0..measures.len()).map(|step| (round + step) % measures.len()) {
-            let measure = &measures[index];
-            if measure.heavy && !(1..=usize::from(options.heavy_samples)).contains(&round) {
-                continue;
-            }
-            let idle = rig.settle().await?;
-            let outcome = measure.sample(&rig).await;
-            if let Err(error) = &outcome {
-                eprintln!("{}, {}: {error:#}", measure.name, measure.workload.name);
-            }
-            // Round 0 fills the page cache and puts the long-lived sandbox to use.
-            if round > 0 || outcome.is_err() {
-                series[index].record(outcome, idle);
+        for index in (0..count).map(|step| (round + step) % count) {
+            if !measures[index].heavy || (1..=usize::from(options.heavy_samples)).contains(&round) {
+                // Round 0 fills the page cache and puts the long-lived sandboxes to use.
+                measures[index].sample(&rig, round == 0).await?;
             }
         }
+    }
+    let mut series: Vec<_> = measures.into_iter().flat_map(|measure| measure.series).collect();
+    if let Some(idle) = idle {
+        series.extend(idle.series(&rig, options).await?);
+    }
+    if options.wants(DENSITY) {
+        series.extend(density::series(&rig, options).await?);
     }
     Ok((Guests::describe(blastwall, &rig.bare.manifest)?, series))
 }

@@ -1,36 +1,16 @@
-//! The samples, their percentiles, and the table that shows them. No sample is trimmed.
+//! The series' percentiles and ratios, and the table that shows them.
 
 use std::fmt;
 
 use serde::Serialize;
 
 use crate::host::Setup;
-use crate::measure::{Measure, Sample, Workload};
+use crate::series::{Goal, Series, Step, Target, percentile};
 
 #[derive(Serialize)]
 pub struct Report {
     setup: Setup,
     measures: Vec<Row>,
-}
-
-#[derive(Serialize)]
-pub struct Series {
-    name: &'static str,
-    workload: Workload,
-    unit: &'static str,
-    baseline: Option<&'static str>,
-    target: Option<f64>,
-    samples: Vec<f64>,
-    steps: Vec<Step>,
-    /// How many samples began although the host had not fallen idle.
-    on_busy_host: usize,
-    failures: Vec<String>,
-}
-
-#[derive(Serialize)]
-struct Step {
-    name: &'static str,
-    samples: Vec<f64>,
 }
 
 #[derive(Serialize)]
@@ -42,62 +22,26 @@ struct Row {
     p90: Option<f64>,
     p99: Option<f64>,
     max: Option<f64>,
-    /// This median over the baseline's.
+    goals: Vec<Verdict>,
+}
+
+#[derive(Serialize)]
+struct Verdict {
+    #[serde(flatten)]
+    goal: Goal,
     ratio: Option<f64>,
     target_met: Option<bool>,
 }
 
-impl Series {
-    pub fn of(measure: &Measure) -> Self {
-        let &Measure { name, workload, unit, baseline, target, .. } = measure;
-        Self::new(name, workload, unit, baseline, target)
-    }
-
-    pub fn new(
-        name: &'static str,
-        workload: Workload,
-        unit: &'static str,
-        baseline: Option<&'static str>,
-        target: Option<f64>,
-    ) -> Self {
-        let (samples, steps, failures) = Default::default();
-        Self { name, workload, unit, baseline, target, samples, steps, on_busy_host: 0, failures }
-    }
-
-    pub fn record(&mut self, outcome: anyhow::Result<Sample>, host_was_idle: bool) {
-        let sample = match outcome {
-            Ok(sample) => sample,
-            Err(error) => return self.failures.push(format!("{error:#}")),
-        };
-        self.on_busy_host += usize::from(!host_was_idle);
-        self.samples.push(sample.value);
-        for (name, value) in sample.steps {
-            match self.steps.iter_mut().find(|step| step.name == name) {
-                Some(step) => step.samples.push(value),
-                None => self.steps.push(Step { name, samples: vec![value] }),
-            }
-        }
-    }
-
-    fn ratio_among(&self, all: &[Self]) -> Option<f64> {
-        let baseline = all.iter().find(|other| {
-            Some(other.name) == self.baseline && other.workload.name == self.workload.name
-        })?;
-        Some(percentile(&self.samples, 50)? / percentile(&baseline.samples, 50)?)
-    }
-}
-
 impl Report {
-    pub fn new(setup: Setup, all: Vec<Series>) -> Self {
-        let ratios: Vec<_> = all.iter().map(|series| series.ratio_among(&all)).collect();
-        let row = |(series, ratio): (Series, Option<f64>)| {
+    pub fn new(setup: Setup, all: &[Series]) -> Self {
+        let row = |series: &Series| {
             let [min, p50, p90, p99, max] =
                 [0, 50, 90, 99, 100].map(|rank| percentile(&series.samples, rank));
-            let figure = if series.baseline.is_some() { ratio } else { p50 };
-            let target_met = series.target.map(|most| figure.is_some_and(|figure| figure <= most));
-            Row { series, min, p50, p90, p99, max, ratio, target_met }
+            let goals = series.goals.iter().map(|&goal| Verdict::of(goal, series, all)).collect();
+            Row { series: series.clone(), min, p50, p90, p99, max, goals }
         };
-        Self { setup, measures: all.into_iter().zip(ratios).map(row).collect() }
+        Self { setup, measures: all.iter().map(row).collect() }
     }
 
     pub fn failures(&self) -> usize {
@@ -105,58 +49,75 @@ impl Report {
     }
 }
 
-impl Row {
-    const HEADINGS: [&str; 14] = [
-        "measure",
-        "of",
-        "unit",
-        "n",
-        "failed",
-        "busy",
-        "min",
-        "p50",
-        "p90",
-        "p99",
-        "max",
-        "ratio",
-        "target",
-        "median steps",
-    ];
+impl Verdict {
+    fn of(goal: Goal, series: &Series, all: &[Series]) -> Self {
+        let median = |series: &Series| percentile(&series.samples, 50);
+        let baseline = all.iter().find(|other| {
+            Some(other.name) == goal.baseline && other.workload.name == series.workload.name
+        });
+        let ratio = median(series).zip(baseline.and_then(median)).map(|(own, base)| own / base);
+        let figure = if goal.baseline.is_some() { ratio } else { median(series) };
+        let is_met = |target| match target {
+            Target::AtMost(most) => figure.is_some_and(|figure| figure <= most),
+            Target::AtLeast(least) => figure.is_some_and(|figure| figure >= least),
+        };
+        Self {
+            goal,
+            ratio,
+            target_met: goal.target.map(|it| series.failures.is_empty() && is_met(it)),
+        }
+    }
 
-    fn cells(&self) -> [String; 14] {
-        let series = &self.series;
-        let number = |value: Option<f64>| value.map_or("-".into(), |value| format!("{value:.1}"));
+    fn cells(&self) -> [String; 3] {
         let verdict = if self.target_met == Some(true) { "met" } else { "MISSED" };
-        let step = |step: &Step| format!("{} {}", step.name, number(percentile(&step.samples, 50)));
         [
-            series.name.into(),
-            series.workload.name.into(),
-            series.unit.into(),
-            series.samples.len().to_string(),
-            series.failures.len().to_string(),
-            series.on_busy_host.to_string(),
-            number(self.min),
-            number(self.p50),
-            number(self.p90),
-            number(self.p99),
-            number(self.max),
-            self.ratio.map_or("-".into(), |ratio| format!("{ratio:.2}")),
-            series.target.map_or("-".into(), |most| format!("{most} {verdict}")),
-            series.steps.iter().map(step).collect::<Vec<_>>().join(", "),
+            self.ratio.map_or_else(String::new, |ratio| format!("{ratio:.2}")),
+            self.goal.baseline.unwrap_or_default().into(),
+            match self.goal.target {
+                Some(Target::AtMost(most)) => format!("<= {most} {verdict}"),
+                Some(Target::AtLeast(least)) => format!(">= {least} {verdict}"),
+                None => String::new(),
+            },
         ]
+    }
+}
+
+impl Row {
+    const HEADINGS: &str =
+        "measure,of,unit,n,failed,busy,min,p50,p90,p99,max,ratio,to,target,median steps";
+    const NUMBERS: std::ops::Range<usize> = 3..12;
+
+    /// Each goal after the first has a line of its own.
+    fn lines(&self) -> Vec<Vec<String>> {
+        let series = &self.series;
+        let number = |value: Option<f64>| match value {
+            Some(value) => format!("{value:.*}", if value < 10.0 { 2 } else { 1 }),
+            None => "-".into(),
+        };
+        let step = |step: &Step| format!("{} {}", step.name, number(percentile(&step.samples, 50)));
+        let mut first =
+            Vec::from([series.name, series.workload.name, series.unit].map(String::from));
+        let counts = [series.samples.len(), series.failures.len(), series.on_busy_host];
+        first.extend(counts.map(|count| count.to_string()));
+        first.extend([self.min, self.p50, self.p90, self.p99, self.max].map(number));
+        let indent = vec![String::new(); first.len()];
+        let mut goals = self.goals.iter().map(Verdict::cells);
+        first.extend(goals.next().unwrap_or_default());
+        first.push(series.steps.iter().map(step).collect::<Vec<_>>().join(", "));
+        std::iter::once(first).chain(goals.map(|goal| [&indent[..], &goal].concat())).collect()
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const NUMBERS: std::ops::Range<usize> = 3..12;
         writeln!(f, "{}", self.setup)?;
-        let mut lines = vec![Row::HEADINGS.map(String::from)];
-        lines.extend(self.measures.iter().map(Row::cells));
+        let mut lines = vec![Row::HEADINGS.split(',').map(String::from).collect()];
+        lines.extend(self.measures.iter().flat_map(Row::lines));
         for line in &lines {
             let pad = |(column, cell): (usize, &String)| {
-                let width = lines.iter().map(|line| line[column].len()).max().unwrap_or(0);
-                if NUMBERS.contains(&column) {
+                let cells = lines.iter().filter_map(|line| line.get(column));
+                let width = cells.map(String::len).max().unwrap_or(0);
+                if Row::NUMBERS.contains(&column) {
                     format!("{cell:>width$}  ")
                 } else {
                     format!("{cell:<width$}  ")
@@ -168,22 +129,24 @@ impl fmt::Display for Report {
     }
 }
 
-/// By nearest rank, so the figure is always one that was measured.
-fn percentile(samples: &[f64], percent: usize) -> Option<f64> {
-    let mut sorted = samples.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    sorted.get((sorted.len() * percent).div_ceil(100).saturating_sub(1)).copied()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::series::Workload;
 
     #[test]
-    fn percentiles_keep_the_outliers() {
-        let samples = [3.0, 900.0, 1.0, 4.0, 2.0];
-        let found = [0, 50, 80, 99, 100].map(|percent| percentile(&samples, percent));
-        assert_eq!(found, [1.0, 3.0, 4.0, 900.0, 900.0].map(Some));
-        assert_eq!(percentile(&[], 50), None);
+    fn a_failure_or_a_missing_baseline_meets_no_target() {
+        let of = Workload::named("work");
+        let floor = of.series("floor", "ms").with([10.0.into()]);
+        let mut ours = of.series("ours", "ms").with([5.0.into()]);
+        let is_met = |series: &Series, baseline, target| {
+            let goal = Goal { baseline: Some(baseline), target: Some(target) };
+            Verdict::of(goal, series, std::slice::from_ref(&floor)).target_met == Some(true)
+        };
+        assert!(is_met(&ours, "floor", Target::AtMost(0.5)));
+        assert!(!is_met(&ours, "floor", Target::AtLeast(0.6)));
+        assert!(!is_met(&ours, "absent", Target::AtMost(0.5)));
+        ours.record(Err(anyhow::anyhow!("lost")), true);
+        assert!(!is_met(&ours, "floor", Target::AtMost(0.5)));
     }
 }

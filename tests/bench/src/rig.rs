@@ -1,5 +1,6 @@
 //! What the measures run against.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use blastwall_daemon::config::Config;
@@ -8,54 +9,60 @@ use crate::bare::Bare;
 use crate::daemon::Daemon;
 use crate::{Options, host};
 
+/// The default `min`. The pool is not let grow, so that every sample finds it the same.
+pub const POOL_SIZE: usize = 2;
+/// The sandboxes of `pooled` that last for the whole run.
+pub const RESIDENTS: usize = 2;
+
 pub struct Rig {
     /// Restores the snapshot of `unpooled`.
     pub bare: Bare,
-    /// Has the default settings.
     pub pooled: Daemon,
-    /// The same, with a pool that is always empty and room for a fork on any host.
     pub unpooled: Daemon,
-    /// A sandbox of `pooled` that lasts for the whole run.
+    /// A resident that runs commands.
     pub in_use: String,
+    /// A resident that times them itself.
+    pub timing: String,
     /// A sandbox of `unpooled` that is snapshotted and forked.
     pub source: String,
+    pub burst: usize,
     pub transfer_mib: usize,
+    pub scratch: PathBuf,
     settle: Duration,
 }
 
 impl Rig {
     pub async fn start(options: &Options) -> anyhow::Result<Self> {
+        let Config { spare_slots, defaults, .. } = Config::default();
         let (pooled, unpooled) = tokio::try_join!(
-            Daemon::start(options, ""),
-            Daemon::start(
-                options,
-                "[pool.base]\nmin = 0\nmax = 0\n[capacity]\nmemory_mib = 65536\n"
-            ),
+            Daemon::start(options, POOL_SIZE, spare_slots),
+            Daemon::start(options, 0, spare_slots),
         )?;
-        let bare = Bare::new(unpooled.state_dir(), &options.scratch_dir).await?;
-        pooled.rest(Self::pool_size(), 0).await?;
-        let in_use = pooled.create().await?.id;
-        let source = unpooled.create().await?.id;
-        let settle = Duration::from_millis(options.settle_ms.into());
+        let scratch = options.scratch_dir.clone();
+        pooled.rest(0).await?;
         Ok(Self {
-            bare,
+            bare: Bare::new(unpooled.state_dir(), &scratch, defaults.memory_mib).await?,
+            in_use: pooled.create().await?.id,
+            timing: pooled.create().await?.id,
+            source: unpooled.create().await?.id,
             pooled,
             unpooled,
-            in_use,
-            source,
+            burst: options.burst,
             transfer_mib: options.transfer_mib,
-            settle,
+            scratch,
+            settle: Duration::from_millis(options.settle_ms.into()),
         })
     }
 
     /// Waits for the daemons' refills and teardowns, and tells whether the host then fell idle.
     pub async fn settle(&self) -> anyhow::Result<bool> {
-        self.pooled.rest(Self::pool_size(), 1).await?;
-        self.unpooled.rest(0, 1).await?;
-        host::falls_idle_within(self.settle).await
+        self.settle_with(RESIDENTS).await
     }
 
-    fn pool_size() -> usize {
-        Config::default().pool.values().map(|pool| pool.bounds().0).sum()
+    /// As `settle`, when `pooled` has this many sandboxes.
+    pub async fn settle_with(&self, sandboxes: usize) -> anyhow::Result<bool> {
+        self.pooled.rest(sandboxes).await?;
+        self.unpooled.rest(1).await?;
+        host::falls_idle_within(self.settle).await
     }
 }

@@ -8,6 +8,7 @@ use std::process::Command;
 
 use anyhow::{Context, ensure};
 use blastwall_daemon::host::find_program;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{self, ThreadNameSpaceType, UnshareFlags};
 
 /// The name that Firecracker's snapshots hold.
@@ -43,6 +44,12 @@ impl Namespace {
 pub fn in_own_session(command: &mut tokio::process::Command) {
     // SAFETY: the hook makes one raw system call.
     unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+}
+
+/// A large burst holds several descriptors for each guest.
+pub fn allow_many_files() -> io::Result<()> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
 }
 
 fn enter(namespace: &File) -> io::Result<()> {

@@ -11,11 +11,12 @@ use anyhow::ensure;
 use blastwall_daemon::egress::policy::{Asked, Decision, Host, Judge, Layer, Layers, Path, Sets};
 use blastwall_protocol::rest::{EgressPolicy, EgressRule, RequestRule};
 
-use super::{Sample, Workload};
-use crate::report::Series;
+use crate::Options;
+use crate::series::Target::AtMost;
+use crate::series::{Sample, Series, Workload};
 
-const HOSTS: Workload = Workload { name: "host rules", argv: &[] };
-const REQUESTS: Workload = Workload { name: "request rules", argv: &[] };
+const HOSTS: Workload = Workload::named("host rules");
+const REQUESTS: Workload = Workload::named("request rules");
 const FEW: &str = "decision, 100 rules";
 const MANY: &str = "decision, 10,000 rules";
 const QUESTIONS: usize = 20_000;
@@ -34,15 +35,15 @@ struct Trial {
     questions: Vec<(String, Option<String>)>,
 }
 
-pub fn series(only: &str, samples: u16) -> anyhow::Result<Vec<Series>> {
+pub fn series(options: &Options) -> anyhow::Result<Vec<Series>> {
     let (mut trials, mut series) = (Vec::new(), Vec::new());
-    for workload in [HOSTS, REQUESTS].into_iter().filter(|workload| workload.name.contains(only)) {
-        for (name, rules, baseline) in [(FEW, 100, None), (MANY, 10_000, Some(FEW))] {
-            trials.push(Trial::new(rules, workload.name == REQUESTS.name)?);
-            series.push(Series::new(name, workload, "ns", baseline, baseline.map(|_| 2.0)));
+    for of in [HOSTS, REQUESTS].into_iter().filter(|&of| options.wants(of)) {
+        for rules in [100, 10_000] {
+            trials.push(Trial::new(rules, of.name == REQUESTS.name)?);
         }
+        series.extend([of.series(FEW, "ns"), of.series(MANY, "ns").against(FEW, AtMost(2.0))]);
     }
-    for round in 0..=samples {
+    for round in 0..=options.samples {
         for (trial, series) in trials.iter().zip(&mut series) {
             let outcome = trial.sample();
             if round > 0 || outcome.is_err() {

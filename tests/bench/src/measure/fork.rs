@@ -8,34 +8,30 @@ use futures::future::try_join_all;
 use reqwest::Method;
 use serde_json::json;
 
-use super::{Measure, Sample, Workload};
+use super::{Measure, one};
 use crate::rig::Rig;
+use crate::series::Target::AtMost;
+use crate::series::{Sample, Workload};
 
 const CHILDREN: usize = 20;
 /// Until each child has run a command, as the bare VMM does in every other measure.
-const TO_RESULT: Workload = Workload { name: "20 results", argv: &["true"] };
+const TO_RESULT: Workload = Workload { name: "fork results", argv: &["true"] };
 /// Until each child is ready. The bare VMM then stops at the agent's first word, with a guest whose
 /// clock, entropy and identity are still the snapshot's.
-const TO_READY: Workload = Workload { name: "20 ready", argv: &[] };
-const FLOOR: &str = "snapshot + bare";
+const TO_READY: Workload = Workload::named("fork ready");
+const FLOOR: &str = "snapshot + 20 bare";
 const SNAPSHOT: &str = "snapshot";
 
 pub fn measures() -> Vec<Measure> {
-    let measure = |name, workload, baseline: Option<_>, take| {
-        let target = baseline.map(|_| 1.0);
-        Measure { name, workload, unit: "ms", baseline, target, heavy: true, take }
-    };
     let mut measures = Vec::new();
-    for workload in [TO_RESULT, TO_READY] {
-        measures
-            .push(measure(FLOOR, workload, None, |rig, workload| Box::pin(floor(rig, workload))));
-        measures.push(measure("fork", workload, Some(FLOOR), |rig, workload| {
-            Box::pin(fork(rig, workload))
-        }));
+    for of in [TO_RESULT, TO_READY] {
+        let ours = of.series("fork of 20", "ms").against(FLOOR, AtMost(1.0));
+        measures.push(Measure::heavy([of.series(FLOOR, "ms")], |rig, of| one(floor(rig, of))));
+        measures.push(Measure::heavy([ours], |rig, of| one(fork(rig, of))));
     }
-    measures.push(measure(SNAPSHOT, TO_READY, None, |rig, _| Box::pin(snapshot(rig))));
-    measures
-        .push(measure("source frozen", TO_READY, Some(SNAPSHOT), |rig, _| Box::pin(frozen(rig))));
+    let still = TO_READY.series("source frozen", "ms").against(SNAPSHOT, AtMost(1.0));
+    measures.push(Measure::heavy([TO_READY.series(SNAPSHOT, "ms")], |rig, _| one(snapshot(rig))));
+    measures.push(Measure::heavy([still], |rig, _| one(frozen(rig))));
     measures
 }
 
@@ -88,5 +84,5 @@ async fn frozen(rig: &Rig) -> anyhow::Result<Sample> {
     let before = rig.unpooled.metric("blastwall_frozen_seconds_sum").await?;
     fork(rig, TO_READY).await?;
     let seconds = rig.unpooled.metric("blastwall_frozen_seconds_sum").await? - before;
-    Ok(Sample { value: seconds * 1000.0, steps: Vec::new() })
+    Ok((seconds * 1000.0).into())
 }

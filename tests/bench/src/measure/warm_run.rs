@@ -13,9 +13,11 @@ use blastwall_protocol::rest::{CacheOutcome, Run, RunEvent, RunState, Upload};
 use reqwest::Method;
 use serde_json::json;
 
-use super::{Measure, Sample, Workload};
+use super::{Measure, one};
 use crate::daemon::Daemon;
 use crate::rig::Rig;
+use crate::series::Target::AtMost;
+use crate::series::{Sample, Workload};
 
 const FIRST: &str = "first run";
 const TEST: Workload =
@@ -25,13 +27,10 @@ const INSTALL: &str = "python3 -m venv .venv
 const MARK: &str = "first test";
 
 pub fn measures() -> Vec<Measure> {
-    let measure = |name, target: Option<f64>, take| {
-        let baseline = target.map(|_| FIRST);
-        Measure { name, workload: TEST, unit: "ms", baseline, target, heavy: true, take }
-    };
+    let warm = TEST.series("second run", "ms").against(FIRST, AtMost(0.2));
     vec![
-        measure(FIRST, None, |rig, _| Box::pin(first(rig))),
-        measure("second run", Some(0.2), |rig, _| Box::pin(second(rig))),
+        Measure::heavy([TEST.series(FIRST, "ms")], |rig, _| one(first(rig))),
+        Measure::heavy([warm], |rig, _| one(second(rig))),
     ]
 }
 
