@@ -411,8 +411,10 @@ def test_an_operators_templates_are_pooled_and_survive_a_crash(own_daemon, regis
             return box.created["started_from"] == "pool"
 
     until(replaced, "the pool to hold the new template")
-    for template in api.items("/v1/templates", all="true")[:-2]:
-        delete(api, template["id"]).expect(204)
+    for template in api.items("/v1/templates", all="true"):
+        # A built-in template's id is its name.
+        if template["id"] != template["name"]:
+            delete(api, template["id"]).expect(204)
     storage.assert_nothing_leaked(own_daemon)
     lifecycle.resume(paused)
     assert paused.run("cat /opt/owned") == "owned"
