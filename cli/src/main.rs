@@ -41,10 +41,10 @@ use commands::{
     ls, policy, preview, ps, receipt, rm, run, secret, shell, snapshot, stdin,
 };
 #[cfg(feature = "daemon")]
-use commands::{backup, restore};
+use commands::{backup, migrate, restore};
 use process::PLATFORM_FAILED;
 #[cfg(not(feature = "daemon"))]
-use without_daemon::{backup, doctor, restore, serve, setup};
+use without_daemon::{backup, doctor, migrate, restore, serve, setup};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -140,6 +140,8 @@ enum Command {
     Audit(Box<commands::audit::Args>),
     /// Show what tenants have used
     Usage(Box<commands::usage::Args>),
+    /// List the nodes of a cluster
+    Nodes(commands::nodes::Args),
     /// Stop taking new work, and wait for the old
     Drain(Box<commands::drain::Args>),
     /// Have the daemon read its configuration and certificates again
@@ -148,6 +150,8 @@ enum Command {
     Backup(Box<backup::Args>),
     /// Fill an empty state directory from a backup
     Restore(Box<restore::Args>),
+    /// Move this host's records from SQLite to PostgreSQL
+    Migrate(Box<migrate::Args>),
     /// Print the script that completes commands in a shell
     Completions(manual::Completions),
     /// Print the manual page
@@ -220,6 +224,8 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Audit(args) => block_on(commands::audit::main(*args)),
         Command::Usage(args) => block_on(commands::usage::main(*args)),
         Command::Drain(args) => block_on(commands::drain::main(*args)),
+        Command::Nodes(args) => block_on(commands::nodes::main(args)),
+        Command::Migrate(args) => migrate::main(*args),
         Command::Reload(args) => block_on(commands::reload::main(args)),
         Command::Backup(args) => backup::main(*args),
         Command::Restore(args) => restore::main(*args),

@@ -7,6 +7,7 @@ use anyhow::Result;
 use blastwall_daemon::config::{Config, File, OnShutdown, VmmKind};
 use blastwall_daemon::host::layout::InUse;
 use blastwall_daemon::serve::{self, Mode};
+use blastwall_protocol::rest::SecretValue;
 use clap::ValueEnum;
 
 use crate::console;
@@ -29,6 +30,12 @@ pub struct Args {
     /// Let this name resolve to a private address, for sandboxes that allow it
     #[arg(long, value_name = "HOST")]
     allow_private: Vec<String>,
+    /// Where the other nodes of its cluster reach this one [default: `cluster.advertise`]
+    #[arg(long, env = "BLASTWALL_ADVERTISE", value_name = "HOST")]
+    advertise: Option<String>,
+    /// Its name in its cluster [default: `cluster.name`, or the host's name]
+    #[arg(long, env = "BLASTWALL_NODE_NAME", value_name = "NAME")]
+    node_name: Option<String>,
     /// Build the guest images and exit
     #[arg(long)]
     images_only: bool,
@@ -75,6 +82,9 @@ impl StateArgs {
         let file = File::read(self.config.as_deref())?;
         let mut config: Config = file.parse()?;
         config.state_dir = self.state_dir.unwrap_or(config.state_dir);
+        // No flag, since any user can read a command line.
+        let url = std::env::var("BLASTWALL_DATABASE_URL").ok().filter(|url| !url.trim().is_empty());
+        config.database_url = url.map(SecretValue).or(config.database_url);
         Ok((config, file))
     }
 }
@@ -116,6 +126,10 @@ fn serve(args: Args) -> Result<()> {
         return serve::build_images(&config);
     }
     config.listen = args.listen.unwrap_or(config.listen);
+    if let Some(cluster) = &mut config.cluster {
+        cluster.advertise = args.advertise.or(cluster.advertise.take());
+        cluster.name = args.node_name.or(cluster.name.take());
+    }
     config.on_shutdown = match args.on_shutdown {
         Some(Shutdown::Keep) => OnShutdown::Keep,
         Some(Shutdown::Drain) => OnShutdown::Drain,

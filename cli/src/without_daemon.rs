@@ -1,6 +1,6 @@
 //! What a client-only build has in place of the commands that work on the host itself.
 
-pub use self::{plain as backup, plain as doctor, plain as restore};
+pub use self::{plain as backup, plain as doctor, plain as migrate, plain as restore};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -94,7 +94,7 @@ fn in_child(config: &Config, agent: &[u8]) -> anyhow::Result<String> {
     outcome.map_err(anyhow::Error::msg)
 }
 
-/// The trial takes none of the daemon's ports, and tells no receiver of its sandbox.
+/// The trial takes none of the daemon's ports, and tells no receiver or database of its sandbox.
 fn apart(config: &Config, state_dir: &Path) -> Config {
     Config {
         image_dir: Some(config.image_dir()),
@@ -104,6 +104,9 @@ fn apart(config: &Config, state_dir: &Path) -> Config {
         preview_listen: None,
         tls: None,
         webhooks: Vec::new(),
+        database_url: None,
+        cluster: None,
+        storage: None,
         pool: Default::default(),
         ..config.clone()
     }

@@ -5,7 +5,9 @@
 pub mod api;
 mod audit;
 pub mod backup;
+mod bucket;
 mod build;
+mod cluster;
 pub mod commands;
 pub mod config;
 pub mod doctor;

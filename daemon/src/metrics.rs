@@ -50,6 +50,12 @@ pub struct Metrics {
     pub webhook_deliveries: IntCounterVec,
     pub webhook_lag_seconds: IntGaugeVec,
     pub trace_export_failures: IntCounter,
+    pub nodes: IntGaugeVec,
+    pub fenced: IntGauge,
+    pub forwarded: IntCounter,
+    pub placement_seconds: Histogram,
+    pub moves: IntCounter,
+    pub bucket_bytes: IntCounterVec,
 }
 
 struct Catalogue {
@@ -137,6 +143,12 @@ impl Metrics {
             webhook_deliveries: c.counters("webhook_deliveries_total", "Attempts to deliver an entry", &["webhook", "outcome"])?,
             webhook_lag_seconds: c.gauges("webhook_lag_seconds", "Age of the entry being delivered", &["webhook"])?,
             trace_export_failures: c.counter("trace_export_failures_total", "Failed requests to the trace collector")?,
+            nodes: c.gauges("nodes", "The cluster's nodes, as this one sees them", &["state"])?,
+            fenced: c.gauge("fenced", "1 while this node's sandboxes are frozen for want of its database")?,
+            forwarded: c.counter("forwarded_total", "Requests passed on to another node")?,
+            placement_seconds: c.timer("placement_seconds", "Time to choose a node for a sandbox")?,
+            moves: c.counter("moves_total", "Sandboxes that this node has given to another")?,
+            bucket_bytes: c.counters("bucket_bytes_total", "Bytes moved, as compressed", &["direction"])?,
             catalogue: c,
         })
     }

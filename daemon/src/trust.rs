@@ -26,9 +26,18 @@ pub struct Authority {
 
 impl Authority {
     pub async fn open(store: &Store, vault: &Vault, installation: &str) -> anyhow::Result<Self> {
-        let make =
-            || Ok(vault.seal(SETTING, &serde_json::to_string(&Self::generate(installation)?)?));
-        Ok(serde_json::from_str(&vault.open(SETTING, &store.setting(SETTING, make).await?)?)?)
+        Self::sealed_as(SETTING, store, vault, installation).await
+    }
+
+    /// One that is stored under the name `setting`.
+    pub async fn sealed_as(
+        setting: &str,
+        store: &Store,
+        vault: &Vault,
+        name: &str,
+    ) -> anyhow::Result<Self> {
+        let make = || Ok(vault.seal(setting, &serde_json::to_string(&Self::generate(name)?)?));
+        Ok(serde_json::from_str(&vault.open(setting, &store.setting(setting, make).await?)?)?)
     }
 
     pub fn generate(installation: &str) -> anyhow::Result<Self> {

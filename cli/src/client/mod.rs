@@ -21,7 +21,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use blastwall_protocol::rest::{Page, Problem, TENANT_HEADER};
+use blastwall_protocol::rest::{NODE_HEADER, Page, Problem, TENANT_HEADER};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
@@ -33,6 +33,9 @@ use crate::failure::hinted;
 
 /// Long enough for a daemon to restart.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// Refusals that need nothing but time.
+const PASSING: [&str; 5] =
+    ["rate_limited", "database_unavailable", "storage_unavailable", "node_unavailable", "moved"];
 const ANSWER_LIMIT: Duration = Duration::from_secs(120);
 /// For a change that may wait for a snapshot to be built or written.
 const CHANGE_LIMIT: Duration = Duration::from_secs(1800);
@@ -113,11 +116,17 @@ impl Client {
             .context("the API key holds a character that no key has")?;
         bearer.set_sensitive(true);
         let mut headers = HeaderMap::from_iter([(AUTHORIZATION, bearer)]);
-        let tenant = std::env::var_os("BLASTWALL_TENANT").unwrap_or_default();
-        if let tenant @ [_, ..] = tenant.as_encoded_bytes().trim_ascii() {
-            let tenant = HeaderValue::from_bytes(tenant)
-                .context("BLASTWALL_TENANT holds a character that no tenant's name has")?;
-            headers.insert(TENANT_HEADER, tenant);
+        for (variable, header) in
+            [("BLASTWALL_TENANT", TENANT_HEADER), ("BLASTWALL_NODE", NODE_HEADER)]
+        {
+            let name = std::env::var_os(variable).unwrap_or_default();
+            if let name @ [_, ..] = name.as_encoded_bytes().trim_ascii() {
+                let name = HeaderValue::from_bytes(name);
+                headers.insert(
+                    header,
+                    name.with_context(|| format!("{variable} holds a character that no name has"))?,
+                );
+            }
         }
         let mut builder = reqwest::Client::builder()
             .user_agent(concat!("blastwall/", env!("CARGO_PKG_VERSION")))
@@ -267,7 +276,7 @@ impl Client {
         match error {
             ApiError::Unreachable { .. } => self.reached.load(Ordering::Relaxed),
             ApiError::Cut(_) | ApiError::Foreign(502..=504) => true,
-            ApiError::Refused(_) => error.is("rate_limited"),
+            ApiError::Refused(_) => PASSING.iter().any(|code| error.is(code)),
             ApiError::Foreign(_) => false,
         }
     }

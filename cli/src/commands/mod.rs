@@ -22,6 +22,8 @@ mod listing;
 pub mod logs;
 pub mod ls;
 pub mod mcp;
+pub mod migrate;
+pub mod nodes;
 pub mod policy;
 pub mod preview;
 pub mod ps;

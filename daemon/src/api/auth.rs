@@ -47,7 +47,7 @@ pub async fn require_key(
     mut request: Request,
     next: Next,
 ) -> Result<Response> {
-    let holder = identify(&api, &mut request)?;
+    let holder = identify(&api, &mut request).await?;
     Ok(run_as(&api, holder, request, next).await)
 }
 
@@ -74,22 +74,24 @@ pub async fn run_as(api: &Shared, holder: Caller, mut request: Request, next: Ne
     }
 }
 
-fn identify(api: &Shared, request: &mut Request) -> Result<Caller> {
-    let ticket = if request.headers().contains_key(header::AUTHORIZATION) {
+async fn identify(api: &Shared, request: &mut Request) -> Result<Caller> {
+    let given = tickets_in(request);
+    if given.is_empty() || request.headers().contains_key(header::AUTHORIZATION) {
+        let caller = caller(&api.service, request.headers())?;
         // Beside a key, a `ticket` may be meant for a guest's server. One of ours is not.
-        take_ticket(request, |ticket| api.tickets.redeem(ticket).is_some());
-        None
-    } else {
-        take_ticket(request, |_| true)
-    };
-    match ticket {
-        None => caller(&api.service, request.headers()),
-        Some(_) if request.method() != Method::GET => Err(refuse("a ticket works only for a GET")),
-        Some(ticket) => api
-            .tickets
-            .redeem(&ticket)
-            .ok_or_else(|| refuse("the ticket is not valid, used or expired")),
+        for ticket in given {
+            if api.redeem_ticket(&ticket).await?.is_some() {
+                remove_ticket(request, &ticket);
+            }
+        }
+        return Ok(caller);
     }
+    if request.method() != Method::GET {
+        return Err(refuse("a ticket works only for a GET"));
+    }
+    given.iter().for_each(|ticket| remove_ticket(request, ticket));
+    let holder = api.redeem_ticket(&given[0]).await?;
+    holder.ok_or_else(|| refuse("the ticket is not valid, used or expired"))
 }
 
 fn admit(
@@ -134,15 +136,19 @@ impl HttpBody for Revocable {
     }
 }
 
-/// Removes the ticket from the query, so that neither a handler nor a guest sees it.
-fn take_ticket(request: &mut Request, is_ours: impl Fn(&str) -> bool) -> Option<String> {
-    let pairs = request.uri().query()?.split('&');
-    let (tickets, rest): (Vec<_>, Vec<_>) =
-        pairs.partition(|pair| pair.strip_prefix("ticket=").is_some_and(&is_ours));
-    let ticket = tickets.first()?.strip_prefix("ticket=")?.to_owned();
+fn tickets_in(request: &Request) -> Vec<String> {
+    let pairs = request.uri().query().unwrap_or_default().split('&');
+    pairs.filter_map(|pair| pair.strip_prefix("ticket=")).map(String::from).collect()
+}
+
+/// So that neither a handler nor a guest sees it.
+fn remove_ticket(request: &mut Request, ticket: &str) {
+    let pairs = request.uri().query().unwrap_or_default().split('&');
+    let rest: Vec<_> = pairs.filter(|pair| pair.strip_prefix("ticket=") != Some(ticket)).collect();
     let query = if rest.is_empty() { String::new() } else { format!("?{}", rest.join("&")) };
-    *request.uri_mut() = format!("{}{query}", request.uri().path()).parse().ok()?;
-    Some(ticket)
+    if let Ok(uri) = format!("{}{query}", request.uri().path()).parse() {
+        *request.uri_mut() = uri;
+    }
 }
 
 fn refuse(detail: &str) -> Problem {

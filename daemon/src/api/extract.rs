@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use futures::StreamExt;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
@@ -24,40 +24,44 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Input<T> {
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
         let (head, body) = request.into_parts();
-        let most = limits::JSON_BODY_BYTES;
-        let declared = head
-            .headers
-            .get(header::CONTENT_LENGTH)
-            .and_then(|length| length.to_str().ok()?.parse().ok());
-        let too_large = || {
-            Problem::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                "too_large",
-                format!("a JSON body may have at most {most} bytes"),
-            )
-        };
-        if declared.is_some_and(|length: usize| length > most) {
-            discard(body);
-            return Err(too_large());
-        }
-        let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
-        let seconds = limits::JSON_BODY_SECONDS;
-        let deadline = tokio::time::Instant::now() + Duration::from_secs(seconds);
-        let too_slow = |_| {
-            let detail = format!("a JSON body must arrive within {seconds} seconds");
-            Problem::new(StatusCode::REQUEST_TIMEOUT, "body_too_slow", detail)
-        };
-        while let Some(chunk) =
-            tokio::time::timeout_at(deadline, chunks.next()).await.map_err(too_slow)?
-        {
-            bytes.extend(chunk.map_err(|_| Error::BodyCut)?);
-            if bytes.len() > most {
-                discard(axum::body::Body::from_stream(chunks));
-                return Err(too_large());
-            }
-        }
+        let bytes = read_json_body(&head.headers, body).await?;
         Ok(Self(parse_json(&bytes)?, idempotency(&head, &bytes)?))
     }
+}
+
+/// Holds it to the limits of size and time.
+pub async fn read_json_body(headers: &HeaderMap, body: axum::body::Body) -> Result<Vec<u8>> {
+    let most = limits::JSON_BODY_BYTES;
+    let declared =
+        headers.get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
+    let too_large = || {
+        Problem::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            "too_large",
+            format!("a JSON body may have at most {most} bytes"),
+        )
+    };
+    if declared.is_some_and(|length: usize| length > most) {
+        discard(body);
+        return Err(too_large());
+    }
+    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+    let seconds = limits::JSON_BODY_SECONDS;
+    let deadline = tokio::time::Instant::now() + Duration::from_secs(seconds);
+    let too_slow = |_| {
+        let detail = format!("a JSON body must arrive within {seconds} seconds");
+        Problem::new(StatusCode::REQUEST_TIMEOUT, "body_too_slow", detail)
+    };
+    while let Some(chunk) =
+        tokio::time::timeout_at(deadline, chunks.next()).await.map_err(too_slow)?
+    {
+        bytes.extend(chunk.map_err(|_| Error::BodyCut)?);
+        if bytes.len() > most {
+            discard(axum::body::Body::from_stream(chunks));
+            return Err(too_large());
+        }
+    }
+    Ok(bytes)
 }
 
 /// Reads on for a while after a refusal. Many clients look for an answer only once they have sent

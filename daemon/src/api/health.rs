@@ -38,6 +38,9 @@ async fn readiness(State(api): State<Shared>) -> Result<&'static str> {
     if api.service.draining.load(Ordering::Relaxed) {
         return Err(Error::Draining.into());
     }
+    if api.service.cluster.as_ref().is_some_and(|cluster| !cluster.is_served()) {
+        return Err(Error::NoDatabase.into());
+    }
     let not_ready = || {
         Problem::new(
             StatusCode::SERVICE_UNAVAILABLE,

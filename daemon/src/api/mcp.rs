@@ -23,7 +23,7 @@ use super::Shared;
 use super::extract::{Input, Query};
 use super::problem::{Problem, Result};
 use crate::id::Id;
-use crate::limits::LABEL_VALUE_BYTES;
+use crate::limits::{JSON_BODY_BYTES, LABEL_VALUE_BYTES};
 use crate::sandbox::Caller;
 
 pub const ROUTE: &str = "/mcp";
@@ -119,13 +119,16 @@ impl InProcess {
         if let Some(peer) = self.peer {
             request.extensions_mut().insert(peer);
         }
-        let Ok(mut response) = self.router.clone().oneshot(request).await;
+        let Ok(response) = self.router.clone().oneshot(request).await;
         if response.status().is_success() {
             return Ok(response.into_body().into_data_stream().map_err(Failure::new).boxed());
         }
-        Err(match response.extensions_mut().remove::<rest::Problem>() {
-            Some(problem) => Failure::Refused(problem.into()),
-            None => Failure::new(format!("the daemon answered {}", response.status())),
+        let status = response.status();
+        let body =
+            axum::body::to_bytes(response.into_body(), JSON_BODY_BYTES).await.unwrap_or_default();
+        Err(match serde_json::from_slice::<rest::Problem>(&body) {
+            Ok(problem) => Failure::Refused(problem.into()),
+            Err(_) => Failure::new(format!("the daemon answered {status}")),
         })
     }
 }

@@ -3,6 +3,7 @@
 mod approvals;
 mod audit;
 mod auth;
+mod cluster;
 mod connections;
 mod console;
 mod cors;
@@ -16,6 +17,7 @@ mod keys;
 mod lifecycle;
 mod mcp;
 mod ndjson;
+mod nodes;
 mod observe;
 mod operation;
 mod policies;
@@ -37,6 +39,7 @@ mod tenants;
 mod tickets;
 mod uploads;
 
+pub use cluster::link_router;
 pub use operation::ReloadRequest;
 pub use server::serve;
 pub use tickets::Tickets;
@@ -52,6 +55,7 @@ use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::build::Builds;
+use crate::cluster::Listener;
 use crate::run::Runs;
 use crate::sandbox::Service;
 
@@ -94,6 +98,7 @@ fn guarded() -> OpenApiRouter<Shared> {
         tenants::routes(),
         audit::routes(),
         operation::routes(),
+        nodes::routes(),
     ];
     groups.into_iter().fold(health::guarded(), OpenApiRouter::merge)
 }
@@ -113,7 +118,8 @@ pub fn router(api: Shared) -> Router {
         .merge(console::routes())
         .merge(health::open());
     let in_sandboxes = e2b::inner_routes(&api).map(|routes| finish(routes, api.clone()));
-    finish(routes, api).layer(from_fn_with_state(in_sandboxes, e2b::divert))
+    let router = finish(routes, api.clone()).layer(from_fn_with_state(in_sandboxes, e2b::divert));
+    cluster::dispatch(router, &api, Listener::Api)
 }
 
 fn finish(routes: Router<Shared>, api: Shared) -> Router {
@@ -127,7 +133,8 @@ fn finish(routes: Router<Shared>, api: Shared) -> Router {
 }
 
 pub fn preview_router(api: Shared) -> Router {
-    previews::router(api).layer(from_fn(connections::occupy)).layer(from_fn(head::check))
+    let router = previews::router(api.clone()).layer(from_fn(connections::occupy));
+    cluster::dispatch(router.layer(from_fn(head::check)), &api, Listener::Previews)
 }
 
 /// For `metrics_listen`, which takes no key.

@@ -33,6 +33,7 @@ pub fn routes() -> OpenApiRouter<Shared> {
 
 /// Refuse new sandboxes, runs and builds
 ///
+/// In a cluster, its sandboxes move to other nodes.
 /// It lasts until it is ended or the daemon restarts. With `pause`, the answer comes once the
 /// running sandboxes are paused. Safe to repeat.
 #[utoipa::path(post, path = "/v1/drain", tag = "daemon", request_body = StartDrain,
@@ -44,7 +45,7 @@ async fn start_drain(
 ) -> Result<Json<Drain>> {
     caller.need(Scope::Operator)?;
     let Input(request, _) = input?;
-    set_draining(&api, true);
+    set_draining(&api, true).await;
     let mut not_paused = BTreeMap::new();
     if request.pause {
         not_paused = api.service.detach(pause_all(api.clone())).await?;
@@ -75,7 +76,7 @@ async fn end_drain(
     Extension(caller): Extension<Caller>,
 ) -> Result<Json<Drain>> {
     caller.need(Scope::Operator)?;
-    set_draining(&api, false);
+    set_draining(&api, false).await;
     Ok(Json(remaining(&api).await?))
 }
 
@@ -99,26 +100,32 @@ async fn reload(
     })
 }
 
-fn set_draining(api: &Api, draining: bool) {
+async fn set_draining(api: &Api, draining: bool) {
     if api.service.draining.swap(draining, Ordering::Relaxed) != draining {
         tracing::info!("{}", if draining { "draining" } else { "taking new work again" });
+        if let Some(cluster) = &api.service.cluster {
+            cluster.report().await;
+        }
     }
 }
 
 async fn remaining(api: &Api) -> Result<Drain, Error> {
+    let draining = api.service.draining.load(Ordering::Relaxed);
     // This also sees the creates that have no record yet.
     let sandboxes_busy = api.service.runs_any_since(DateTime::<chrono::Utc>::MIN_UTC);
     let (runs_busy, builds_busy) = (api.runs.busy(), api.builds.busy());
     let live = api.service.store.live_sandboxes().await?;
     let (paused, running): (Vec<_>, Vec<_>) =
         live.iter().partition(|record| record.state == rest::State::Paused);
+    let is_moving =
+        !api.service.uploading.is_empty() || (draining && !api.service.movable().is_empty());
     let mut running_sandboxes = BTreeMap::new();
     for record in &running {
         *running_sandboxes.entry(record.tenant.clone()).or_default() += 1;
     }
     Ok(Drain {
-        draining: api.service.draining.load(Ordering::Relaxed),
-        idle: running.is_empty() && !(sandboxes_busy || runs_busy || builds_busy),
+        draining,
+        idle: running.is_empty() && !(sandboxes_busy || runs_busy || builds_busy || is_moving),
         running_sandboxes,
         paused_sandboxes: paused.len() as u64,
         runs_busy,
@@ -129,6 +136,8 @@ async fn remaining(api: &Api) -> Result<Drain, Error> {
 
 /// Leaves runs and builds their sandboxes. Gives the reason for each that could not be paused.
 async fn pause_all(api: Shared) -> Result<BTreeMap<String, String>, Error> {
+    // What another node can take runs on there.
+    api.service.move_all().await;
     let mut running = api.service.store.live_sandboxes().await?;
     running.retain(|record| record.state != rest::State::Paused && record.settings.work.is_none());
     let pauses = futures::stream::iter(running).map(move |record| pause(api.clone(), record));
@@ -142,7 +151,7 @@ async fn pause(api: Shared, record: SandboxRecord) -> Option<(String, String)> {
     }
     let id = record.id.to_string();
     match api.service.pause(&Caller::admin(&record.tenant), &id).await {
-        Ok(_) | Err(Error::Ended(_)) => None,
+        Ok(_) | Err(Error::Ended(_) | Error::Moved) => None,
         Err(error) => Some((id, error.to_string())),
     }
 }

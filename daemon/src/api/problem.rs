@@ -7,6 +7,8 @@ use blastwall_protocol::rest;
 
 use crate::sandbox::Error;
 
+const AGAIN: &str = "try again; the daemon's log has the cause";
+
 #[derive(Debug)]
 pub struct Problem(pub Box<rest::Problem>);
 
@@ -176,6 +178,16 @@ impl From<Error> for Problem {
                 text("nothing was changed; free some space in the state directory, and try again"),
             ),
             Error::ShuttingDown => (S::SERVICE_UNAVAILABLE, "shutting_down", None),
+            Error::NoDatabase => (S::SERVICE_UNAVAILABLE, "database_unavailable", text(AGAIN)),
+            Error::NoStorage => (S::SERVICE_UNAVAILABLE, "storage_unavailable", text(AGAIN)),
+            Error::NoNode => (
+                S::SERVICE_UNAVAILABLE,
+                "node_unavailable",
+                text("try again: the node comes back, or its lease runs out"),
+            ),
+            Error::Moved => {
+                (S::SERVICE_UNAVAILABLE, "moved", text("try again, and the request follows it"))
+            }
             Error::Damaged(damage) if matches!(damage.part, "memory" | "state") => (
                 S::CONFLICT,
                 "snapshot_damaged",

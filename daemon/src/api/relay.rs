@@ -77,7 +77,7 @@ pub async fn relay(tunnel: Tunnel, mut request: Request) -> Result<Response> {
 }
 
 /// Removes what belongs to one connection and not to the message.
-fn drop_hop_headers(headers: &mut HeaderMap, upgrading: bool) {
+pub fn drop_hop_headers(headers: &mut HeaderMap, upgrading: bool) {
     let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
     let listed: Vec<HeaderName> = listed
         .flat_map(|names| names.split(','))

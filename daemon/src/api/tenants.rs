@@ -44,7 +44,7 @@ async fn list_tenants(
 ) -> Result<Json<Page<Tenant>>> {
     let (limit, cursor) = (query.limit(100)?, query.optional("cursor")?);
     query.finish()?;
-    Ok(Json(api.service.list_tenants(&caller, limit, cursor)?))
+    Ok(Json(api.service.list_tenants(&caller, limit, cursor).await?))
 }
 
 /// Inspect a tenant
@@ -55,7 +55,7 @@ async fn inspect_tenant(
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
 ) -> Result<Json<Tenant>> {
-    Ok(Json(api.service.inspect_tenant(&caller, &name)?))
+    Ok(Json(api.service.inspect_tenant(&caller, &name).await?))
 }
 
 /// The caller's own tenant, with its quota and what it uses
@@ -65,7 +65,7 @@ async fn own_tenant(
     State(api): State<Shared>,
     Extension(caller): Extension<Caller>,
 ) -> Result<Json<Tenant>> {
-    Ok(Json(api.service.own_tenant(&caller)?))
+    Ok(Json(api.service.own_tenant(&caller).await?))
 }
 
 /// Change a tenant's quota or policies

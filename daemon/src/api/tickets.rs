@@ -14,13 +14,14 @@ use tokio::time::Instant;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::Shared;
 use super::problem::{Problem, Result};
+use super::{Api, Shared};
 use crate::id::{random, sha256};
 use crate::limits;
-use crate::sandbox::Caller;
+use crate::sandbox::{Caller, Error};
 
 const LIFETIME: Duration = Duration::from_secs(60);
+const TICKET_BYTES: usize = 32;
 
 #[derive(Default)]
 pub struct Tickets(Mutex<HashMap<String, (Caller, Instant)>>);
@@ -38,14 +39,40 @@ impl Tickets {
         {
             return None;
         }
-        let ticket = hex::encode(random::<32>());
+        let ticket = new_ticket();
         tickets.insert(sha256(ticket.as_bytes()), (caller, now + LIFETIME));
         Some(ticket)
     }
 
-    pub fn redeem(&self, ticket: &str) -> Option<Caller> {
+    fn redeem(&self, ticket: &str) -> Option<Caller> {
         let (caller, expiry) = self.0.lock().remove(&sha256(ticket.as_bytes()))?;
         (expiry > Instant::now()).then_some(caller)
+    }
+}
+
+fn new_ticket() -> String {
+    hex::encode(random::<TICKET_BYTES>())
+}
+
+/// In a cluster, tickets are in the database, since another node may be shown one.
+impl Api {
+    async fn issue_ticket(&self, caller: Caller) -> Result<Option<String>, Error> {
+        if self.service.cluster.is_none() {
+            return Ok(self.tickets.issue(caller));
+        }
+        let (ticket, whose) = (new_ticket(), (&*caller.tenant, &*caller.key));
+        let (hash, lifetime_ms) = (sha256(ticket.as_bytes()), LIFETIME.as_millis() as i64);
+        let added =
+            self.service.store.add_ticket(&hash, whose, lifetime_ms, limits::TICKETS as i64);
+        Ok(added.await?.then_some(ticket))
+    }
+
+    pub(super) async fn redeem_ticket(&self, ticket: &str) -> Result<Option<Caller>, Error> {
+        if self.service.cluster.is_none() || ticket.len() != 2 * TICKET_BYTES {
+            return Ok(self.tickets.redeem(ticket));
+        }
+        let key = self.service.store.redeem_ticket(&sha256(ticket.as_bytes())).await?;
+        Ok(key.and_then(|key| self.service.keys.by_id(&key)))
     }
 }
 
@@ -62,7 +89,7 @@ async fn create_ticket(
             format!("{} tickets are still unused", limits::TICKETS),
         )
     };
-    let ticket = api.tickets.issue(caller).ok_or_else(too_many)?;
+    let ticket = api.issue_ticket(caller).await?.ok_or_else(too_many)?;
     Ok((StatusCode::CREATED, Json(Ticket { ticket, expires_at: chrono::Utc::now() + LIFETIME })))
 }
 

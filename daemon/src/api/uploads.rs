@@ -45,6 +45,6 @@ async fn delete_upload(
     Extension(caller): Extension<Caller>,
     Path(id): Path<String>,
 ) -> Result<StatusCode> {
-    api.service.delete_upload(&caller, &id)?;
+    api.service.delete_upload(&caller, &id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -75,8 +75,19 @@ impl Route {
         // A counter that starts at 1 shows no increase.
         OUTCOMES.iter().for_each(|outcome| self.count(outcome, 0));
         self.waiting_for(None);
-        loop {
-            if let Err(error) = self.follow(&now).await {
+        let mut leads = self.audit.leads.subscribe();
+        while leads.wait_for(|leads| *leads).await.is_ok() {
+            let deposed = async {
+                leads.wait_for(|leads| !leads).await.ok();
+            };
+            let outcome = tokio::select! {
+                outcome = self.follow(&now) => outcome,
+                () = deposed => {
+                    self.waiting_for(None);
+                    Ok(())
+                }
+            };
+            if let Err(error) = outcome {
                 tracing::warn!(webhook = self.name, "cannot read the audit log: {error:#}");
             }
             tokio::time::sleep(Duration::from_secs(5)).await;

@@ -10,6 +10,7 @@ mod queue;
 mod read;
 mod repeats;
 mod retain;
+mod shared;
 #[cfg(test)]
 mod tests;
 mod usage;
@@ -35,6 +36,7 @@ use self::meter::Meter;
 use self::queue::Queue;
 use self::repeats::Repeats;
 use crate::config::{self, Config};
+use crate::id::Id;
 use crate::metrics::METRICS;
 use crate::store::{Account, DEFAULT_TENANT, Store};
 use crate::vault::Vault;
@@ -53,13 +55,17 @@ pub struct Audit {
     storage: OnceLock<usage::StorageGauge>,
     wake: Notify,
     flushes: mpsc::Sender<oneshot::Sender<()>>,
-    /// Changes whenever entries have been stored.
-    stored: watch::Sender<()>,
+    /// Signalled whenever entries have been stored. In a cluster it holds the newest that was seen.
+    stored: watch::Sender<Option<Id>>,
     couriers: Mutex<Vec<Courier>>,
     /// Open follows and exports, by tenant.
     streams: Mutex<HashMap<String, Arc<()>>>,
     /// Verifications take turns, page by page, so that together they use one core.
     verifying: Semaphore,
+    /// Other nodes write the log too.
+    is_shared: bool,
+    /// Whether this node is the one that delivers and prunes it.
+    leads: watch::Sender<bool>,
 }
 
 impl Audit {
@@ -80,10 +86,12 @@ impl Audit {
             storage: OnceLock::new(),
             wake: Notify::new(),
             flushes,
-            stored: watch::Sender::new(()),
+            stored: watch::Sender::new(None),
             couriers: Mutex::default(),
             streams: Mutex::default(),
             verifying: Semaphore::new(1),
+            is_shared: config.cluster.is_some(),
+            leads: watch::Sender::new(config.cluster.is_none()),
             store,
         });
         this.reload(config)?;
@@ -92,7 +100,7 @@ impl Audit {
         }
         let clean = this.stopped_cleanly().await?;
         let detail = json!({"version": env!("CARGO_PKG_VERSION"), "after_clean_stop": clean});
-        this.note(HOST, "daemon.started", "", detail);
+        this.note(HOST, "daemon.started", this.own_node(), detail);
         tokio::spawn(this.clone().write_for_ever(requests));
         Ok(this)
     }
@@ -171,7 +179,7 @@ impl Audit {
 
     pub async fn shut_down(&self) {
         self.report_repeats();
-        self.note(HOST, "daemon.stopped", "", json!({}));
+        self.note(HOST, "daemon.stopped", self.own_node(), json!({}));
         self.sample_storage();
         self.meter.lock().make_due();
         self.write_now().await;

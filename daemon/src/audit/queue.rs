@@ -16,7 +16,7 @@ use crate::store::{Account, AuditFilter, Store};
 
 pub const NEW_TENANT: &str = "tenant.created";
 /// The chain of a tenant that no request created. Any other is named after its first entry.
-const FIRST_CHAIN: &str = "00000000000000000000000000000000";
+pub const FIRST_CHAIN: &str = "00000000000000000000000000000000";
 const MOST_ITEMS: usize = 128;
 
 /// What happened, without its place in the log.
@@ -73,6 +73,17 @@ impl Queue {
     /// Every later entry has a greater id.
     pub fn cursor(&self) -> String {
         self.last.map(String::from).unwrap_or_default()
+    }
+
+    pub fn pass(&mut self, stored: Option<Id>) {
+        self.last = self.last.max(stored);
+    }
+
+    /// A name's latest chain stands.
+    pub fn learn_chain(&mut self, tenant: &str, chain: &str) {
+        if *self.account(tenant).chain < *chain {
+            self.chains.insert(tenant.into(), chain.into());
+        }
     }
 
     pub fn is_empty(&self) -> bool {

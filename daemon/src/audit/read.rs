@@ -77,8 +77,12 @@ impl Audit {
     /// Also true of a first start.
     pub(super) async fn stopped_cleanly(&self) -> Result<bool> {
         let types = ["daemon.started", "daemon.stopped"].map(|it| TypePattern::Exact(it.into()));
-        let filter =
-            AuditFilter { types: types.into(), newest_first: true, ..self.account(HOST).entries() };
+        let filter = AuditFilter {
+            types: types.into(),
+            object: self.is_shared.then(|| self.own_node().into()),
+            newest_first: true,
+            ..self.account(HOST).entries()
+        };
         let last = self.store.audit_rows(&filter, 1).await?;
         Ok(last.first().is_none_or(|row| row.kind == "daemon.stopped"))
     }

@@ -15,6 +15,10 @@ const ROWS_PER_STEP: u32 = 256;
 impl Audit {
     /// Takes one step through `round`, the chains that are left to look at. An empty one starts anew.
     pub(super) async fn prune_some(&self, round: &mut Vec<Account>) -> Result<()> {
+        if !*self.leads.borrow() {
+            round.clear();
+            return Ok(());
+        }
         if round.is_empty() {
             let kept = self.settings.lock().usage_retention_seconds as i64;
             self.store.forget_usage_before((Utc::now().timestamp() - kept) / 3600).await?;
@@ -33,6 +37,7 @@ impl Audit {
     async fn prune(&self, account: &Account) -> Result<bool> {
         let settings = self.settings.lock().clone();
         let cutoff = bound_at(Utc::now() - TimeDelta::seconds(settings.retention_seconds as i64));
+        let turn = self.store.audit_turn().await?;
         let mut checkpoint = self.checkpoint(account).await?;
         let surplus = checkpoint.head.sequence.saturating_sub(settings.max_entries_per_tenant);
         let mut filter = self.entries_of(account).await?;
@@ -55,7 +60,7 @@ impl Audit {
         if last.sequence > checkpoint.pruned.sequence {
             checkpoint.pruned = AuditLink { sequence: last.sequence, hash: last.hash };
         }
-        self.store.prune_audit(&self.seal.close(account, checkpoint)?, &last.id).await?;
+        self.store.prune_audit(turn, &self.seal.close(account, checkpoint)?, &last.id).await?;
         Ok(rows.last().is_some_and(|row| row.id == last.id))
     }
 

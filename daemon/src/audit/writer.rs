@@ -85,13 +85,17 @@ impl Audit {
             self.write_batch(batch).await?;
             self.queue.lock().stored(count);
             METRICS.audit_entries.inc_by(count as u64);
-            self.stored.send_replace(());
+            self.stored.send_modify(|_| ());
             left -= count;
         }
         Ok(())
     }
 
-    async fn write_batch(&self, batch: Vec<AuditEntry>) -> Result<()> {
+    async fn write_batch(&self, mut batch: Vec<AuditEntry>) -> Result<()> {
+        let turn = self.store.audit_turn().await?;
+        if self.is_shared {
+            self.fit_in(&mut batch).await?;
+        }
         let (mut rows, mut checkpoints) = (Vec::new(), HashMap::new());
         for entry in batch {
             let account = Account { tenant: entry.tenant.clone(), chain: entry.chain.clone() };
@@ -106,7 +110,9 @@ impl Audit {
         }
         let chains = checkpoints.into_iter().map(|(whose, it)| self.seal.close(&whose, it));
         let chains = chains.collect::<Result<Vec<_>>>()?;
-        self.store.append_audit(&rows, &chains).await
+        self.store.append_audit(turn, rows, &chains).await?;
+        chains.iter().for_each(|row| self.learn_chain(&row.tenant, &row.chain));
+        Ok(())
     }
 
     /// A chain that has none yet is empty.

@@ -13,8 +13,8 @@ use anyhow::{Context, bail};
 use blastwall_protocol::rest::State;
 use serde::{Deserialize, Serialize};
 
-use super::format::{open_regular, write_end, write_file, write_tree};
 use crate::host::layout::DataDir;
+use crate::snapshot::archive::{open_regular, write_end, write_file, write_tree};
 use crate::snapshot::{Blob, FLAT};
 use crate::store::{DATABASE_FILE, Store};
 

@@ -6,10 +6,12 @@
 mod capture;
 mod child;
 mod format;
+mod migrate;
 mod restore;
 mod take;
 
 pub use format::Header;
+pub use migrate::migrate;
 pub use restore::{check, restore};
 pub use take::{Taken, take};
 

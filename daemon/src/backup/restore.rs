@@ -13,6 +13,7 @@ use super::child::Child;
 use super::format::{self, Header};
 use super::{KEYS, VMM_BUILDS};
 use crate::host::layout::{self, Layout, UNFINISHED_RESTORE};
+use crate::snapshot::archive;
 
 /// Reads the whole backup, and changes nothing.
 pub fn check(backup: &Path) -> anyhow::Result<Header> {
@@ -60,8 +61,8 @@ fn fill(layout: &mut Layout, header: &Header, mut input: BufReader<File>) -> any
     layout.take_over_node(&header.node)?;
     let is_roots =
         |name: &Path| name.starts_with(VMM_BUILDS) || KEYS.iter().any(|key| name == *key);
-    format::unpack(&mut input, &layout.root, is_roots)?;
-    Child::start(layout, |data, _| format::unpack(&mut input, &data.0, |_| true))?
+    archive::unpack(&mut input, &layout.root, is_roots)?;
+    Child::start(layout, |data, _| archive::unpack(&mut input, &data.0, |_| true))?
         .finish::<()>()?;
     let root = File::open(&layout.root)?;
     rustix::fs::syncfs(&root)?;

@@ -14,6 +14,8 @@ use super::child::Child;
 use super::format::{self, Summing};
 use super::{KEYS, VMM_BUILDS};
 use crate::host::layout::Layout;
+use crate::snapshot::archive;
+use crate::store::POSTGRES_MARK;
 
 #[derive(Serialize)]
 pub struct Taken {
@@ -27,6 +29,10 @@ pub struct Taken {
 pub fn take(state_dir: &Path, target: &Path) -> anyhow::Result<Taken> {
     super::require_root("read the state directory")?;
     let layout = Layout::open(state_dir)?;
+    ensure!(
+        !layout.data().database().join(POSTGRES_MARK).exists(),
+        "its records are in PostgreSQL, so back up that database, and the bucket or the state directory"
+    );
     let _alone = layout.lock_for_backup()?;
     let mut path = std::path::absolute(target)?;
     if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
@@ -64,10 +70,10 @@ fn write_roots_part(layout: &Layout, out: &mut dyn io::Write) -> anyhow::Result<
     for name in KEYS {
         let path = layout.root.join(name);
         let file = File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        format::write_file(out, Path::new(name), &file)?;
+        archive::write_file(out, Path::new(name), &file)?;
     }
-    format::write_tree(out, &layout.root, Path::new(VMM_BUILDS))?;
-    Ok(format::write_end(out)?)
+    archive::write_tree(out, &layout.root, Path::new(VMM_BUILDS))?;
+    Ok(archive::write_end(out)?)
 }
 
 /// A file that vanishes if this process is killed, or where the filesystem has no such thing, one

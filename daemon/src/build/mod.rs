@@ -12,6 +12,7 @@ mod queue;
 mod read;
 mod records;
 mod resolve;
+mod shared;
 mod work;
 
 pub use failure::internal;
@@ -91,6 +92,7 @@ impl Builds {
         this.recover().await?;
         tokio::spawn(this.clone().keep_tidy());
         tokio::spawn(this.clone().destroy_strays());
+        this.serve_cluster();
         Ok(this)
     }
 
@@ -130,7 +132,7 @@ impl Builds {
     ) -> Result<TemplateRecord> {
         let (service, tenant) = (&self.service, &caller.tenant);
         caller.check()?;
-        let upload = self.take_upload(caller, id, &mut order)?;
+        let upload = self.take_upload(caller, id, &mut order).await?;
         let name = order.name(id);
         let current = service.store.ready_template(tenant, &name).await?;
         let again = order.pull && matches!(order.source, Source::Image(_));
@@ -159,7 +161,7 @@ impl Builds {
             _ => {}
         }
         service.refuse_if_draining(caller)?;
-        let ready = service.templates.select(|it| it.lineage.tenant == *tenant).len();
+        let ready = service.store.count_ready_templates(tenant).await?;
         if pending >= limits::PENDING_BUILDS {
             let most = limits::PENDING_BUILDS;
             return Err(Error::TooMany(format!("a tenant may have {most} builds pending")));
@@ -191,10 +193,16 @@ impl Builds {
     }
 
     /// Links the order's upload into the build's directory, and gives its hash.
-    fn take_upload(&self, caller: &Caller, id: Id, order: &mut Order) -> Result<Option<String>> {
+    async fn take_upload(
+        &self,
+        caller: &Caller,
+        id: Id,
+        order: &mut Order,
+    ) -> Result<Option<String>> {
         let Some(upload) = order.source.upload() else { return Ok(None) };
         std::fs::create_dir_all(self.scratch(id)).map_err(anyhow::Error::from)?;
-        let hash = self.service.link_upload(caller, upload, &self.scratch(id).join(UPLOAD))?.sha256;
+        let hash =
+            self.service.link_upload(caller, upload, &self.scratch(id).join(UPLOAD)).await?.sha256;
         if let Source::Archive(archive) = &mut order.source {
             check::require(*archive.sha256.get_or_insert(hash.clone()) == hash, || {
                 format!("`archive.sha256` is not the upload's, which is {hash}")

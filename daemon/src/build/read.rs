@@ -58,6 +58,9 @@ impl Builds {
         let _turn = self.service.turn_for("templates", &caller.tenant).await;
         let records = self.service.store.templates_called(&caller.tenant, reference).await?;
         let id = records.first().map(|record| record.id);
+        if let Some(id) = id {
+            self.fetch_log(id).await?;
+        }
         let lines = id.map(|id| self.lines(id, skip));
         let (this, caller) = (self.clone(), caller.clone());
         let reference = id.map_or(reference.to_owned(), |id| id.to_string());

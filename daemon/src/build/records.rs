@@ -13,7 +13,7 @@ use super::failure::interrupted;
 use super::{Builds, dockerfile, internal, job};
 use crate::id::Id;
 use crate::limits;
-use crate::sandbox::{Caller, Result, Scope};
+use crate::sandbox::{Caller, Error, Result, Scope};
 use crate::store::{Paging, TemplateRecord};
 use crate::template::Template;
 
@@ -29,7 +29,8 @@ impl Builds {
         template: Arc<Template>,
     ) -> Result<(), BuildFailure> {
         let (service, templates) = (&self.service, &self.service.templates);
-        let _turn = service.turn_for("templates", &record.tenant).await;
+        service.keep(vec![("root", template.root())]).await.map_err(Error::from)?;
+        let _turn = service.exclusive("templates", &record.tenant).await.map_err(Error::from)?;
         let current = service.store.ready_template(&record.tenant, &record.name).await;
         let mut current = current.map_err(internal)?;
         if current.as_ref().is_some_and(|current| current.id > record.id) {
@@ -42,12 +43,17 @@ impl Builds {
         current.iter_mut().for_each(|current| current.state = State::Replaced);
         let changed: Vec<_> = current.iter().chain([&*record]).collect();
         service.store.save_templates(&changed).await.map_err(internal)?;
-        if let Some((replaced, old)) = templates.install(template).zip(current) {
-            let retired = templates.retire(&replaced).await;
+        let replaced = templates.install(template);
+        if let Some(old) = current {
+            let retired = match &replaced {
+                Some(replaced) => templates.retire(replaced).await,
+                None => Ok(()),
+            };
             if let Err(error) = service.release_storage(old.id).await.and(retired) {
                 tracing::warn!(template = %old.id, "cannot clean up: {error:#}");
             }
         }
+        service.spread().await;
         Ok(())
     }
 
@@ -81,13 +87,16 @@ impl Builds {
         let service = &self.service;
         self.stop_all(records).await;
         for record in records {
-            let _turn = service.turn_for("templates", &record.tenant).await;
+            let _turn = service.exclusive("templates", &record.tenant).await?;
             service.release_storage(record.id).await?;
             service.store.delete_template(record.id).await?;
             if let Some(template) = service.templates.uninstall(&record.id.to_string()) {
                 service.templates.retire(&template).await?;
             }
             self.remove_files(record.id).await?;
+        }
+        if records.iter().any(|record| record.state == State::Ready) {
+            service.spread().await;
         }
         Ok(())
     }

@@ -30,6 +30,7 @@ impl Job {
         let mut made = None;
         let built = self.supervise(&order, &mut record, &mut made).await;
         builds.clear_up(&record).await;
+        builds.share_log(record.id).await;
         record.finished_at = Some(Utc::now());
         let outcome = match built {
             Ok(template) => builds.publish(&mut record, template).await,
@@ -131,6 +132,7 @@ impl Job {
             failure
         })?;
         check_config(&record.config)?;
+
         record.root = Some(root);
         let templates = &self.service.templates;
         let template = made.insert(templates.assemble(record).map_err(internal)?).clone();

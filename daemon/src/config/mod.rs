@@ -2,6 +2,7 @@
 
 mod audit;
 mod capacity;
+mod cluster;
 mod file;
 mod reload;
 mod runs;
@@ -10,6 +11,7 @@ mod tls;
 
 pub use audit::*;
 pub use capacity::Capacity;
+pub use cluster::{Cluster, Storage};
 pub use file::{DEFAULT_FILE, File};
 pub(crate) use reload::{changed_keys, is_reloadable};
 pub use runs::*;
@@ -43,6 +45,11 @@ pub struct Config {
     pub cors_origins: Vec<String>,
     pub state_dir: PathBuf,
     pub image_dir: Option<PathBuf>,
+    /// Default: SQLite, in the state directory.
+    pub database_url: Option<SecretValue>,
+    pub database_connections: u16,
+    pub cluster: Option<Cluster>,
+    pub storage: Option<Storage>,
     pub vmm: VmmKind,
     pub on_shutdown: OnShutdown,
     pub spare_slots: usize,
@@ -161,6 +168,10 @@ impl Default for Config {
             cors_origins: Vec::new(),
             state_dir: "/var/lib/blastwall".into(),
             image_dir: None,
+            database_url: None,
+            database_connections: 10,
+            cluster: None,
+            storage: None,
             vmm: VmmKind::Firecracker,
             on_shutdown: OnShutdown::Keep,
             spare_slots: 24,
@@ -322,6 +333,7 @@ impl Config {
         self.allowed_origins()?;
         self.tls.as_ref().map_or(Ok(()), Tls::check)?;
         self.capacity.check()?;
+        self.check_cluster()?;
         self.templates.check()?;
         self.runs.check()?;
         audit::check(self)?;

@@ -41,6 +41,7 @@ mod upstream;
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use blastwall_protocol::rest::{self, BlockedProtocol, BlockedReason};
@@ -63,6 +64,8 @@ pub struct Egress {
     resolver: Arc<upstream::Resolver>,
     parent: Option<Arc<parent::Parent>>,
     tls: OnceLock<tls::Tls>,
+    /// While set, no sandbox gets anything new through.
+    pub fenced: AtomicBool,
     on_blocked: Box<dyn Fn(BlockedProtocol, BlockedReason) + Send + Sync>,
 }
 
@@ -83,6 +86,7 @@ impl Egress {
             parent: parent::Parent::of(settings, &sets, resolver.clone())?.map(Arc::new),
             resolver,
             tls: OnceLock::new(),
+            fenced: AtomicBool::new(false),
             sets,
             on_blocked: Box::new(on_blocked),
         }))

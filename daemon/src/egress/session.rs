@@ -17,8 +17,7 @@ use super::ledger::{Breach, Ledger};
 use super::name::{Host, Name};
 use super::pace::Budget;
 use super::permit::Denial;
-use super::policy::Lookup;
-use super::policy::{Layers, Refusal};
+use super::policy::{Layers, Lookup, Refusal};
 use super::secret::Keyring;
 use super::synthetic::Names;
 use super::{Egress, Overseer};
@@ -94,6 +93,8 @@ impl Session {
         let suspended = self.suspended.load(Ordering::SeqCst);
         if suspended {
             Err(Denial::because(BlockedReason::Suspended, "the sandbox is being stopped"))
+        } else if self.egress.fenced.load(Ordering::SeqCst) {
+            Err(Denial::because(BlockedReason::Suspended, "its node is cut off from its cluster"))
         } else {
             Ok(())
         }

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::{Signal, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 
 use super::message::{Name, Share, Source};
@@ -121,6 +122,14 @@ impl Jail {
 
     fn vmm(&self) -> anyhow::Result<Option<OwnedFd>> {
         self.process().map_or(Ok(None), |process| process.find())
+    }
+
+    pub fn fence(&self, fenced: bool) -> anyhow::Result<()> {
+        let signal = if fenced { Signal::STOP } else { Signal::CONT };
+        match self.vmm()?.map(|pidfd| pidfd_send_signal(pidfd, signal)) {
+            None | Some(Ok(()) | Err(Errno::SRCH)) => Ok(()),
+            Some(Err(error)) => Err(error).context("cannot signal a VMM"),
+        }
     }
 
     /// Kills the VMM, and waits until it is gone.

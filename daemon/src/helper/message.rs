@@ -43,6 +43,8 @@ pub enum Request {
     Destroy { machine: Id },
     /// Destroys every machine that was not adopted, and deletes every VMM build but these.
     Sweep { builds: Vec<Name> },
+    /// Stops all VMMs with a signal, or lets them run again.
+    Fence { fenced: bool },
     /// Builds a built-in template's root unless it is cached, and tries to link it among the blobs.
     /// Answered with its blob. → the file
     Image(OnDemand),
@@ -60,7 +62,7 @@ impl Request {
             | Self::Account { machine }
             | Self::Adopt { machine }
             | Self::Destroy { machine } => Some(*machine),
-            Self::Connect { .. } | Self::Sweep { .. } | Self::Image(_) => None,
+            Self::Fence { .. } | Self::Connect { .. } | Self::Sweep { .. } | Self::Image(_) => None,
         }
     }
 }

@@ -138,12 +138,19 @@ impl Server {
             Request::Adopt { machine } => {
                 let Some(jail) = Jail::load(&self.layout, machine)? else { return Ok(vec![]) };
                 let Some(pidfd) = jail.running_vmm()? else { return Ok(vec![]) };
+                // The last daemon may have died behind its fence.
+                jail.fence(false)?;
                 net::enter(&pidfd)?;
                 let [dns, proxy] = net::listen()?;
                 self.machines.lock().jails.insert(machine, Arc::new(jail));
                 Ok(vec![pidfd, dns, proxy])
             }
             Request::Destroy { machine } => self.destroy(machine).map(|()| vec![]),
+            Request::Fence { fenced } => {
+                let jails: Vec<_> = self.machines.lock().jails.values().cloned().collect();
+                let outcomes: Vec<_> = jails.iter().map(|jail| jail.fence(fenced)).collect();
+                outcomes.into_iter().collect::<anyhow::Result<()>>().map(|()| vec![])
+            }
             Request::Sweep { builds } => self.sweep(&builds).map(|()| vec![]),
             Request::Image(_) => anyhow::bail!("an image is not built in turn with the rest"),
         }

@@ -93,7 +93,7 @@ impl Journals {
     }
 
     /// Returns when all that was recorded before has been written, or has failed to be.
-    pub(super) async fn flush(&self) {
+    pub async fn flush(&self) {
         let (done, flushed) = oneshot::channel();
         self.flushes.send(done).await.ok();
         flushed.await.ok();

@@ -120,12 +120,11 @@ impl Machines {
             draft.seal(DISK_MODE).and_then(|disk| blobs.flush([&disk]).map(|()| (disk, draft)))
         };
         let (disk, _pin) = spawn_blocking(seal).await??;
-        Ok(self.blobs.hold(Manifest {
-            disk,
-            memory_lost: Some(why.into()),
-            names,
-            ..origin.clone()
-        }))
+        Ok(self.hold_new(Manifest { disk, memory_lost: Some(why.into()), names, ..origin.clone() }))
+    }
+
+    fn hold_new(&self, manifest: Manifest) -> Pinned {
+        self.blobs.hold(Manifest { space_bytes: self.blobs.space(&manifest), ..manifest })
     }
 
     /// The part for which the guest is frozen.
@@ -197,7 +196,7 @@ impl Machines {
             spawn_blocking(write).await?.context("cannot write the snapshot")?;
         fault::step("capture.written")?;
         let vmm = machine.slot.jail.build.clone();
-        Ok(self.blobs.hold(Manifest {
+        Ok(self.hold_new(Manifest {
             version: Manifest::VERSION,
             platform: Platform { host: self.hosts[vmm.kind.name()].clone(), vmm },
             template: capture.template.clone(),
@@ -210,6 +209,7 @@ impl Machines {
             state,
             memory_lost: None,
             names,
+            space_bytes: 0,
         }))
     }
 }

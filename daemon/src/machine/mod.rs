@@ -33,11 +33,13 @@ use tokio_util::task::TaskTracker;
 
 use self::slot::{Slot, Spares};
 use self::turns::Turns;
+use crate::config;
 use crate::config::VmmKind;
 use crate::egress::Session;
 use crate::helper::{self, Helper, Name};
 use crate::id::Id;
 use crate::snapshot::{Blobs, Flats, Manifest, Platform, sparse};
+use crate::store::{NodeRecord, Phase, RECORD_VERSION};
 use crate::vmm::{self, Driver};
 
 /// How long a starting guest may take over any one step. Emulated ones on a busy host need it.
@@ -52,7 +54,7 @@ pub struct Machines {
     pub helper: Helper,
     dir: PathBuf,
     /// The digests of the VMM builds in the state directory.
-    builds: HashSet<String>,
+    pub builds: HashSet<String>,
     hosts: HashMap<&'static str, String>,
     diffs_work: bool,
     spares: Spares,
@@ -117,6 +119,23 @@ impl Machines {
         }
     }
 
+    /// This host as a node that has just started.
+    pub fn describe(&self, settings: &config::Cluster, address: String) -> NodeRecord {
+        NodeRecord {
+            version: RECORD_VERSION,
+            name: settings.name(),
+            address,
+            release: env!("CARGO_PKG_VERSION").into(),
+            lease_seconds: settings.lease_seconds,
+            phase: Phase::Starting,
+            vmm: self.platform.vmm.kind,
+            hosts: self.hosts.iter().map(|(kind, host)| ((*kind).into(), host.clone())).collect(),
+            builds: self.builds.iter().cloned().collect(),
+            admin_key: String::new(),
+            vacancy: Default::default(),
+        }
+    }
+
     /// Removes every machine that was not adopted and every VMM build not in `builds`. The disks
     /// of `kept` machines stay.
     pub async fn sweep(&self, kept: &HashSet<Id>, builds: HashSet<String>) -> anyhow::Result<()> {
@@ -131,6 +150,11 @@ impl Machines {
             }
         }
         Ok(())
+    }
+
+    /// Stops every VMM with all its threads, or lets them run again. It needs none of them to answer.
+    pub async fn fence(&self, fenced: bool) -> anyhow::Result<()> {
+        self.helper.call(helper::Request::Fence { fenced }, None).await.map(|[]| ())
     }
 
     /// Removes the spare slots, and waits for the teardowns under way.

@@ -20,7 +20,7 @@ use self::shelf::Shelf;
 use crate::config::Config;
 use crate::machine::{Machine, Machines};
 use crate::snapshot::Pinned;
-use crate::store::DEFAULT_TENANT;
+use crate::store::{DEFAULT_TENANT, Vacancy};
 use crate::template::{self, Fault, Templates, Variant};
 
 pub struct Pool {
@@ -71,7 +71,7 @@ impl Pool {
         }
         for (name, shelf) in &self.shelves {
             if !self.templates.is_unprepared(name)
-                && self.templates.get(DEFAULT_TENANT, name).is_none()
+                && matches!(self.templates.find(DEFAULT_TENANT, name).await, Ok(None))
             {
                 tracing::warn!("[pool.{name}] stays empty until the operator builds that template");
             }
@@ -92,6 +92,11 @@ impl Pool {
     async fn restore(&self, variant: &Variant) -> Result<Fresh, Fault> {
         let (machine, snapshot) = self.templates.clone_of(variant, None).await?;
         Ok(Fresh { machine, snapshot })
+    }
+
+    pub fn vacancy(&self) -> Vacancy {
+        let warm = self.shelves.values().map(|shelf| shelf.offer()).collect();
+        Vacancy { warm, ..self.capacity.vacancy() }
     }
 
     fn unspent_bytes(&self) -> u64 {

@@ -79,6 +79,11 @@ impl Shelf {
         self.stock.lock().bytes()
     }
 
+    /// Its template, its shape and its idle machines.
+    pub fn offer(&self) -> (String, Shape, u64) {
+        (self.name.clone(), self.shape, self.stock.lock().idle.len() as u64)
+    }
+
     /// Nothing for another template of the same name, such as another tenant's.
     pub fn take(&self, variant: &Variant) -> Option<Fresh> {
         let fresh = self.change(|stock| {

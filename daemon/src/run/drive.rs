@@ -50,6 +50,10 @@ impl Job {
             while self.service.draining.load(Ordering::Relaxed) {
                 tokio::time::sleep(DRAIN_POLL).await;
             }
+            let _turn = self.turn.lock().await;
+            if self.left.is_cancelled() {
+                return Err(Error::Moved.into());
+            }
             let started = (RunState::Running, Some(Utc::now()));
             self.update(|record| (record.run.state, record.run.started_at) = started).await?;
         } else {

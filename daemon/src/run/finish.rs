@@ -13,7 +13,7 @@ use super::failure::state_after;
 use super::job::Job;
 use super::{RECEIPTS, SCRATCH, remove_tree};
 use crate::metrics::label;
-use crate::store::RunRecord;
+use crate::store::{Owned, RunRecord};
 
 const ATTEMPTS: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -28,6 +28,8 @@ impl Job {
             tokio::time::sleep(FIRST_PAUSE * (1 << attempt)).await;
         }
         self.runs.queue.leave(&self.tenant, self.id);
+        // Before its end is shown, so that whoever sees that can get its files from any node.
+        let pushed = self.service.push_files(Owned::Run, self.id, self.dir.clone()).await;
         let retention = Duration::from_secs(self.service.config.runs.retention_seconds);
         let mut cut_short = Vec::new();
         let stored = self.update(|record| cut_short = close(record, retention)).await;
@@ -42,6 +44,9 @@ impl Job {
             Err(error) => tracing::error!(run = run.id, "cannot store a run's end: {error:#}"),
         }
         self.log.close();
+        if pushed.is_err() || !cut_short.is_empty() {
+            self.service.push_files_later(Owned::Run, self.id, self.dir.clone());
+        }
         self.ended.cancel();
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use blastwall_protocol::rest::{CreateRun, RunResult};
+use blastwall_protocol::rest::{CreateRun, RunResult, RunState};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -28,6 +28,10 @@ pub struct Job {
     pub stopped: CancellationToken,
     /// Cancelled once it has been cleaned up after, and its ending is stored.
     pub ended: CancellationToken,
+    /// Cancelled once it has been given to another node.
+    pub left: CancellationToken,
+    /// Held while it is started, stopped or given away.
+    pub turn: tokio::sync::Mutex<()>,
     /// Work that leaves something behind, and so must finish before the cleaning up.
     pub making: TaskTracker,
 }
@@ -49,6 +53,8 @@ impl Job {
             record: Mutex::new(record),
             stopped,
             ended: CancellationToken::new(),
+            left: CancellationToken::new(),
+            turn: Default::default(),
             making: TaskTracker::new(),
         }
     }
@@ -71,8 +77,15 @@ impl Job {
         self.service.store.save_run(&record).await
     }
 
+    /// Whether it could still go to another node.
+    pub fn is_waiting(&self) -> bool {
+        let is_queued = self.read(|record| record.run.state == RunState::Queued);
+        is_queued && !self.stopped.is_cancelled() && !self.left.is_cancelled()
+    }
+
     /// The first ending stands.
     pub async fn stop(&self, ending: RunResult) {
+        let _turn = self.turn.lock().await;
         let decide = |record: &mut RunRecord| {
             record.ending.get_or_insert(ending);
             self.stopped.cancel();
@@ -93,7 +106,8 @@ impl Job {
     /// Makes a request give what it gave an earlier daemon. A client's keys are ASCII, so none can
     /// take this one's place.
     pub fn once(&self, what: String) -> Option<Idempotency> {
-        Some(Idempotency { key: format!("§run {} {what}", self.id), fingerprint: String::new() })
+        let key = format!("§run {} {} {what}", self.id, self.read(|record| record.retries));
+        Some(Idempotency { key, fingerprint: String::new() })
     }
 
     /// For cleaning up, which must work after the run's key has gone.

@@ -17,6 +17,7 @@ mod job;
 mod junit;
 mod lane;
 mod log;
+mod moves;
 mod patterns;
 mod plan;
 mod queue;
@@ -48,7 +49,7 @@ use crate::build::Builds;
 use crate::host::layout::DataDir;
 use crate::id::Id;
 use crate::sandbox::Service;
-use crate::store::RunRecord;
+use crate::store::{Owned, RunRecord};
 
 // In a run's directory. Each `1` is a format's version, and the scratch goes when the run ends.
 const LOG: &str = "log.1";
@@ -87,9 +88,12 @@ impl Runs {
         let mut records = this.service.store.unfinished_runs().await?;
         records.sort_by_key(|record| record.run.state == RunState::Queued);
         for record in records {
-            let log = this.open_log(record.id).await?;
-            this.launch(record, log);
+            match (this.take_up(record).await, &this.service.cluster) {
+                (Err(_), Some(cluster)) => cluster.runs_given.notify_one(),
+                (outcome, _) => outcome?,
+            }
         }
+        this.serve_cluster();
         this.tasks.spawn(this.clone().keep_up());
         Ok(this)
     }
@@ -130,6 +134,20 @@ impl Runs {
         self.live.lock().values().filter(|job| wanted(job)).cloned().collect()
     }
 
+    /// For a run that an earlier daemon or another node has left.
+    async fn take_up(self: &Arc<Self>, record: RunRecord) -> anyhow::Result<()> {
+        let dir = self.directory(record.id);
+        if !dir.exists() {
+            self.service.pull_files(Owned::Run, record.id, dir).await?;
+        }
+        let log = self.open_log(record.id).await?;
+        if record.retries > 0 && log.bytes() == 0 {
+            log.note(None, "the run's node was lost, so it starts over");
+        }
+        self.launch(record, log);
+        Ok(())
+    }
+
     fn launch(self: &Arc<Self>, record: RunRecord, log: Log) {
         let started = record.run.state != RunState::Queued;
         let turn = self.queue.join(&record.tenant, record.id, started);
@@ -140,10 +158,13 @@ impl Runs {
             tokio::select! {
                 biased;
                 () = job.runs.closing.cancelled() => return,
+                () = job.left.cancelled() => return,
                 () = job.stopped.cancelled() => {}
                 result = job.drive(turn) => job.stop(result).await,
             }
-            job.finish().await;
+            if !job.left.is_cancelled() {
+                job.finish().await;
+            }
         };
         self.tasks.spawn(task.instrument(span));
     }

@@ -53,6 +53,14 @@ impl Queue {
         });
     }
 
+    /// Below 0, so many wait.
+    pub fn free_places(&self) -> i64 {
+        let taken = |it: &Tenant| {
+            it.waiting.len() + it.admitted.values().filter(|parked| !**parked).count()
+        };
+        self.places as i64 - self.state.lock().tenants.values().map(taken).sum::<usize>() as i64
+    }
+
     pub fn leave(&self, tenant: &str, id: Id) {
         self.change(tenant, |tenant| {
             tenant.waiting.remove(&id);

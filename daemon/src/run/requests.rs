@@ -13,7 +13,7 @@ use super::{ARTIFACTS, Error, LOG, RECEIPTS, Result, Runs};
 use crate::limits;
 use crate::logbook::Logbook;
 use crate::sandbox::{self, Caller, Scope, check, excerpt};
-use crate::store::{Paging, RunFilter, RunRecord};
+use crate::store::{Owned, Paging, RunFilter, RunRecord};
 
 const CANCEL_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -33,7 +33,23 @@ impl Runs {
         }
         // A list can show a new run in the moment between its being stored and launched.
         let _launched = self.service.turn_for("runs", &caller.tenant).await;
-        Ok((record, live()))
+        match (live(), &self.service.cluster) {
+            // It has just left this node, or has just been given to it.
+            (None, Some(cluster)) => {
+                cluster.runs_given.notify_one();
+                Err(sandbox::Error::Moved.into())
+            }
+            (job, _) => Ok((record, job)),
+        }
+    }
+
+    /// As `find`, and its files are on this node.
+    async fn find_files(&self, caller: &Caller, id: &str) -> Result<(RunRecord, Option<Arc<Job>>)> {
+        let (record, job) = self.find(caller, id).await?;
+        if job.is_none() {
+            self.service.pull_ended(Owned::Run, record.id, self.directory(record.id)).await?;
+        }
+        Ok((record, job))
     }
 
     /// Waits up to `wait_seconds` for its end.
@@ -43,7 +59,7 @@ impl Runs {
             format!("`wait_seconds` must be from 0 to {most}")
         })?;
         match self.find(caller, id).await? {
-            (_, Some(job)) => Ok(after_end(&job, Duration::from_secs(wait_seconds)).await),
+            (_, Some(job)) => after_end(&job, Duration::from_secs(wait_seconds)).await,
             (record, None) => Ok(record.run),
         }
     }
@@ -85,7 +101,7 @@ impl Runs {
             job.stop(*ending.0).await;
             Ok(job)
         };
-        Ok(after_end(&*self.service.detach(stop).await?, CANCEL_PATIENCE).await)
+        after_end(&*self.service.detach(stop).await?, CANCEL_PATIENCE).await
     }
 
     pub async fn delete(self: &Arc<Self>, caller: &Caller, id: &str) -> Result<()> {
@@ -106,7 +122,7 @@ impl Runs {
         skip: u64,
         follow: bool,
     ) -> Result<impl Stream<Item = sandbox::Result<RunEvent>> + use<>> {
-        let (record, job) = self.find(caller, id).await?;
+        let (record, job) = self.find_files(caller, id).await?;
         caller.need_ceilings_in(&record.ceilings)?;
         let job = job.filter(|_| follow || record.run.result.is_some());
         let entries = match job.as_ref().and_then(|job| job.log.follow(skip)) {
@@ -133,7 +149,7 @@ impl Runs {
         id: &str,
         artifact: &str,
     ) -> Result<(RunArtifact, tokio::fs::File)> {
-        let (record, _) = self.find(caller, id).await?;
+        let (record, _) = self.find_files(caller, id).await?;
         caller.need_ceilings_in(&record.ceilings)?;
         let found = record.artifacts.into_iter().find(|found| found.id == artifact);
         let found = found.ok_or_else(|| Error::ArtifactNotFound(excerpt(artifact)))?;
@@ -142,7 +158,7 @@ impl Runs {
     }
 
     pub async fn receipt(&self, caller: &Caller, id: &str) -> Result<RunReceipt> {
-        let (record, job) = self.find(caller, id).await?;
+        let (record, job) = self.find_files(caller, id).await?;
         let sandboxes = match job {
             Some(job) => job.receipts().await,
             None => {
@@ -186,7 +202,10 @@ fn may_read(caller: &Caller) -> sandbox::Result<()> {
     caller.need(Scope::Runs).or_else(|_| caller.need(Scope::Read))
 }
 
-async fn after_end(job: &Job, patience: Duration) -> Run {
-    tokio::time::timeout(patience, job.ended.cancelled()).await.ok();
-    job.read(|record| record.run.clone())
+async fn after_end(job: &Job, patience: Duration) -> Result<Run> {
+    tokio::time::timeout(patience, job.left.run_until_cancelled(job.ended.cancelled())).await.ok();
+    if job.left.is_cancelled() {
+        return Err(sandbox::Error::Moved.into());
+    }
+    Ok(job.read(|record| record.run.clone()))
 }

@@ -35,7 +35,7 @@ impl Job {
                 (self.service.clone(), caller.clone(), request.clone());
             let made = self.make(async move { service.create(&caller, request, None).await }).await;
             let full = match &made {
-                Err(full) if is_full(full) => full,
+                Err(full) if is_full(full) || full.is_outage() => full,
                 _ => break made,
             };
             if waited >= patience {
@@ -64,10 +64,24 @@ impl Job {
         sandbox: &str,
         name: Option<String>,
     ) -> Result<Snapshot> {
-        let once = name.clone().and_then(|name| self.once(name));
         let request = CreateSnapshot { name, protected: false, labels: self.labels(None) };
-        let (service, caller, sandbox) = (self.service.clone(), caller.clone(), sandbox.to_owned());
-        self.make(async move { service.snapshot(&caller, &sandbox, request, once).await }).await
+        let patient_until =
+            Instant::now() + Duration::from_secs(self.service.config.runs.room_wait_seconds);
+        loop {
+            let (once, request) =
+                (request.name.clone().and_then(|name| self.once(name)), request.clone());
+            let (service, caller, sandbox) =
+                (self.service.clone(), caller.clone(), sandbox.to_owned());
+            match self
+                .make(async move { service.snapshot(&caller, &sandbox, request, once).await })
+                .await
+            {
+                Err(error) if error.is_outage() && Instant::now() < patient_until => {
+                    tokio::time::sleep(Duration::from_secs(ATTEMPT_SECONDS)).await
+                }
+                made => return made,
+            }
+        }
     }
 }
 

@@ -9,14 +9,13 @@ use chrono::Utc;
 
 use super::failure::Failure;
 use super::git::Remote;
-use super::job::Job;
 use super::patterns::within_tree;
 use super::{Runs, SOURCE, plan};
 use crate::id::Id;
 use crate::limits;
 use crate::sandbox::check::{self, require};
 use crate::sandbox::{Caller, Error, Idempotency, Result, Scope};
-use crate::store::{RECORD_VERSION, RunRecord};
+use crate::store::{Owned, RECORD_VERSION, RunRecord};
 
 impl Runs {
     pub async fn submit(
@@ -74,43 +73,54 @@ impl Runs {
 
     async fn admit(self: &Arc<Self>, caller: &Caller, mut record: RunRecord) -> Result<Run> {
         let (service, id) = (&self.service, record.id);
-        let _turn = service.turn_for("runs", &caller.tenant).await;
+        let _turn = service.exclusive("runs", &caller.tenant).await?;
         caller.check()?;
-        let unfinished =
-            self.select(|job| job.tenant == caller.tenant && !job.stopped.is_cancelled());
-        let (older, others): (Vec<_>, Vec<_>) =
-            unfinished.into_iter().partition(|job| supersedes(caller, &record.request, job));
+        let unfinished = self.unfinished(&caller.tenant).await?.into_iter();
+        let (older, others): (Vec<_>, Vec<_>) = unfinished
+            .filter(|(_, old)| old.ending.is_none())
+            .partition(|(_, old)| supersedes(caller, &record.request, old));
         let most = service.config.runs.max_unfinished;
         if others.len() >= most as usize {
             return Err(Error::TooMany(format!("a tenant may have {most} runs queued or running")));
         }
         let log = self.open_log(id).await?;
         if let Some(upload) = &record.request.source.upload_id {
-            let upload = service.link_upload(caller, upload, &self.directory(id).join(SOURCE))?;
+            let upload =
+                service.link_upload(caller, upload, &self.directory(id).join(SOURCE)).await?;
             let most = limits::RUN_SOURCE_BYTES;
             if upload.size_bytes > most {
                 return Err(Error::TooLarge(format!("a source may have at most {most} bytes")));
             }
             service.charge_storage(&caller.tenant, id, upload.size_bytes).await?;
+            service.push_files(Owned::Run, id, self.directory(id)).await?;
             record.source_bytes = Some(upload.size_bytes);
             record.run.source.digest = Some(format!("sha256:{}", upload.sha256));
         }
         let run = record.run.clone();
         service.store.save_run(&record).await?;
-        for job in older {
+        for (node, old) in older {
             let detail = format!("run {id} of the same concurrency group took its place");
-            job.stop(*Failure::user(RunReason::Superseded, detail).0).await;
+            self.stop_at(&node, old.id, *Failure::user(RunReason::Superseded, detail).0).await;
         }
         self.launch(record, log);
         Ok(run)
     }
+
+    /// Each with its node.
+    async fn unfinished(&self, tenant: &str) -> anyhow::Result<Vec<(String, RunRecord)>> {
+        let store = &self.service.store;
+        if self.service.cluster.is_some() {
+            return store.unfinished_runs_of(tenant).await;
+        }
+        let jobs = self.select(|job| job.tenant == tenant);
+        Ok(jobs.iter().map(|job| (store.own_node().into(), job.read(RunRecord::clone))).collect())
+    }
 }
 
-fn supersedes(caller: &Caller, new: &CreateRun, old: &Job) -> bool {
+fn supersedes(caller: &Caller, new: &CreateRun, old: &RunRecord) -> bool {
     let same =
         new.concurrency_group.is_some() && new.concurrency_group == old.request.concurrency_group;
-    same && (new.trusted || !old.request.trusted)
-        && old.read(|record| caller.need_ceilings_in(&record.ceilings).is_ok())
+    same && (new.trusted || !old.request.trusted) && caller.need_ceilings_in(&old.ceilings).is_ok()
 }
 
 /// Also names the file, if one holds the description.
@@ -185,5 +195,6 @@ fn new_record(id: Id, caller: &Caller, request: CreateRun, origin: DescriptionOr
         fork: None,
         artifacts: Vec::new(),
         ending: None,
+        retries: 0,
     }
 }

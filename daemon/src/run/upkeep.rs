@@ -10,7 +10,7 @@ use super::failure::Failure;
 use super::{Runs, remove_tree};
 use crate::id::Id;
 use crate::sandbox::{Caller, Error};
-use crate::store::{Paging, RunFilter, RunRecord};
+use crate::store::{Owned, Paging, RunFilter, RunRecord};
 
 const LONGEST_INTERVAL_SECONDS: u64 = 60;
 
@@ -34,14 +34,15 @@ impl Runs {
         remove_tree(self.directory(id)).await
     }
 
-    /// Removes the directories of runs that a crash left half made or half deleted.
+    /// Removes the directories of runs that a crash left half made or half deleted, or that another node has.
     pub(super) async fn reclaim(&self) -> Result<()> {
         for entry in std::fs::read_dir(&self.dir)? {
             let id = entry?.file_name().to_str().and_then(|name| name.parse().ok());
-            if let Some(id) = id
-                && !self.service.store.run_exists(id).await?
-            {
+            let Some(id) = id else { continue };
+            if !self.service.store.run_exists(id).await? {
                 self.discard(id).await?;
+            } else if !self.service.store.is_own(Owned::Run, id).await? {
+                remove_tree(self.directory(id)).await?;
             }
         }
         Ok(())

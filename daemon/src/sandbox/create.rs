@@ -14,7 +14,7 @@ use super::policy::{Compiled, check_interpreter, check_processes};
 use super::quota::Room;
 use super::revive::{Revived, Source};
 use super::{
-    Caller, Error, Header, Idempotency, Notes, Result, Scope, Service, check, process, view,
+    Caller, Error, Header, Idempotency, Notes, Result, Scope, Service, check, process, upkeep, view,
 };
 use crate::config::Shape;
 use crate::fault;
@@ -91,7 +91,7 @@ impl Service {
         self.authorise(caller, &settings.policy, &Policy::default())?;
         account.terms().check_ttl(caller, request.ttl_seconds, None)?;
         // Pauses that nobody asked for can exceed the storage quota. This keeps that bounded.
-        account.meter.holds(0)?;
+        self.need_storage(&account, 0).await?;
         let (origin, shape, disk_mib) = match &request.snapshot_id {
             None => {
                 let (variant, shape, disk_mib) = self.template_origin(caller, &request).await?;
@@ -217,7 +217,7 @@ impl Service {
         if !reserved.repeated || !self.store.sandbox_exists(id).await? {
             return Ok(None);
         }
-        Ok(Some(self.find(caller, &id.to_string()).await?.view()))
+        Ok(Some(view::sandbox(&self.record_of(caller, &id.to_string()).await?)))
     }
 
     /// `processes` describes those that the machine's snapshot may hold.
@@ -259,7 +259,10 @@ impl Service {
         fault::step("create.claimed").map_err(anyhow::Error::from)?;
         if let Err(error) = self.store.save_sandbox(&record, &inherited).await {
             // The write may have landed all the same.
-            self.store.forget_sandbox(id).await.ok();
+            if self.store.forget_sandbox(id).await.is_err() {
+                let store = self.store.clone();
+                tokio::spawn(async move { upkeep::persist(|| store.forget_sandbox(id)).await });
+            }
             self.remove_directory(id).await.ok();
             return Err(error.into());
         }

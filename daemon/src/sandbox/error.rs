@@ -3,11 +3,14 @@
 use blastwall_protocol::guest::Failure;
 use blastwall_protocol::rest::{ApprovalState, Ended, Scope, ViolationKind};
 
+use crate::bucket::Unavailable;
+use crate::cluster::Unreachable;
 use crate::egress::PolicyError;
 use crate::id::Id;
 use crate::metrics::label;
 use crate::pool::NoRoom;
 use crate::snapshot::Damaged;
+use crate::store;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -127,6 +130,14 @@ pub enum Error {
     HostDiskFull(anyhow::Error),
     #[error("the daemon is shutting down")]
     ShuttingDown,
+    #[error("this node cannot reach its database")]
+    NoDatabase,
+    #[error("this node cannot reach its object storage")]
+    NoStorage,
+    #[error("the node that has this does not answer")]
+    NoNode,
+    #[error("this has just moved to another node")]
+    Moved,
     #[error("the snapshot is damaged: {0}")]
     Damaged(Damaged),
     /// The guest refused, and says why.
@@ -150,7 +161,18 @@ impl From<anyhow::Error> for Error {
         if full.iter().any(|words| text.contains(words)) && !error.is::<Failure>() {
             return Self::HostDiskFull(error);
         }
-        error.downcast().map_or_else(Self::Internal, Self::Damaged)
+        // Their causes name the operator's hosts, so those go to the log alone.
+        let outage = match &error {
+            error if store::is_outage(error) => Self::NoDatabase,
+            error if error.is::<Unavailable>() => Self::NoStorage,
+            error if error.is::<Unreachable>() => Self::NoNode,
+            error if store::is_about_a_nul(error) => {
+                return Self::Invalid("text cannot hold a NUL character".into());
+            }
+            _ => return error.downcast().map_or_else(Self::Internal, Self::Damaged),
+        };
+        tracing::warn!("{text}");
+        outage
     }
 }
 
@@ -165,6 +187,11 @@ impl From<NoRoom> for Error {
 }
 
 impl Error {
+    /// Whether it passes once the database or the bucket is back.
+    pub fn is_outage(&self) -> bool {
+        matches!(self, Self::NoDatabase | Self::NoStorage)
+    }
+
     /// For an error on a channel to the agent.
     pub(super) fn on_channel(error: std::io::Error) -> Self {
         match error.kind() {

@@ -36,7 +36,7 @@ impl Service {
         check::seconds("ttl_seconds", request.ttl_seconds.flatten())?;
         let wait = self.wait(request.wait_seconds)?;
         let found = self.control(caller, id).await?;
-        let reserved = self.reserve(caller, once, count).await?;
+        let reserved = self.reserve_here(caller, once, count).await?;
         let mut made = Vec::new();
         for &child in &reserved.ids {
             made.push(self.made_before(caller, &reserved, child).await?);
@@ -49,7 +49,7 @@ impl Service {
         let mut inherited = parent.record.borrow().settings.clone();
         caller.need_secrets_of(&inherited.policy)?;
         parent.account.terms().check_ttl(caller, request.ttl_seconds, None)?;
-        parent.account.meter.holds(0)?;
+        self.need_storage(&parent.account, 0).await?;
         inherited.ttl_seconds = request.ttl_seconds.unwrap_or(inherited.ttl_seconds);
         let policy = self.compile(&inherited.policy)?;
         let children = request.children.unwrap_or_else(|| vec![ForkChild::default(); count]);

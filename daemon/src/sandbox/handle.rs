@@ -9,6 +9,7 @@ use blastwall_protocol::rest::State;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::activity::{Activity, Hold};
@@ -45,6 +46,10 @@ pub struct Sandbox {
     pub restacking: Mutex<()>,
     /// A violation is about to pause or end it.
     pub condemned: AtomicBool,
+    /// Cancelled once another node has it. Nothing here may act for it then.
+    pub left: CancellationToken,
+    /// Held during a move, which new requests wait for.
+    pub moving: Activity,
     pub desk: Desk,
     pub activity: Activity,
     pub processes: Table,
@@ -68,6 +73,10 @@ impl Sandbox {
 
     /// The error for a request that finds the owner gone.
     pub fn gone(&self) -> Error {
+        if self.left.is_cancelled() {
+            return Error::Moved;
+        }
+
         self.record.borrow().ended.clone().map_or(Error::Interrupted, Error::Ended)
     }
 

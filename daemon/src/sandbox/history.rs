@@ -1,11 +1,12 @@
 //! What has happened in a sandbox. Asking neither wakes it nor needs it to exist still.
 
+use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
 
 use blastwall_protocol::guest::{Reply, Request};
 use blastwall_protocol::rest::{Event, Page, Peaks, Policy, Receipt};
-use futures::{Stream, TryStreamExt};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 
 use super::handle::Sandbox;
 use super::service::Found;
@@ -39,8 +40,11 @@ impl Service {
         filter: EventFilter,
     ) -> Result<impl Stream<Item = Result<Event>> + use<>> {
         caller.need_within(Scope::Read)?;
-        let (_, reading) = self.history(self.find(caller, id).await?).await;
-        Ok(reading.follow(filter).map_err(Error::from))
+        let found = self.find(caller, id).await?;
+        let left = found.left();
+        let events = self.history(found).await.1.follow(filter).map_err(Error::from);
+        let cut = stream::iter([left.clone()]).filter(|left| ready(left.is_cancelled()));
+        Ok(events.take_until(left.cancelled_owned()).chain(cut.map(|_| Err(Error::Moved))))
     }
 
     pub async fn receipt(&self, caller: &Caller, id: &str) -> Result<Receipt> {

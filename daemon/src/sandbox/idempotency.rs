@@ -7,10 +7,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::{Caller, Error, Result, Service};
+use crate::cluster::{Cluster, Held};
 use crate::id::Id;
 use crate::limits;
 
@@ -33,14 +35,44 @@ pub struct Reserved {
     pub ids: Vec<Id>,
     /// An earlier request had these ids, so some of the things may exist.
     pub repeated: bool,
-    _turn: Option<Turn>,
+    _turn: Option<Exclusive>,
 }
 
 pub struct Turn(InFlight, Name);
 
+/// A turn that no node has meanwhile.
+pub struct Exclusive {
+    _everywhere: Option<Held>,
+    _here: Turn,
+}
+
 impl Service {
     pub async fn reserve(
         &self,
+        caller: &Caller,
+        once: Option<Idempotency>,
+        count: usize,
+    ) -> Result<Reserved> {
+        let reserved = self.reserve_among(self.cluster.as_deref(), caller, once, count).await?;
+        if reserved.repeated {
+            self.catch_up().await?;
+        }
+        Ok(reserved)
+    }
+
+    /// For a request about one sandbox, whose repeats all come to that sandbox's node.
+    pub(super) async fn reserve_here(
+        &self,
+        caller: &Caller,
+        once: Option<Idempotency>,
+        count: usize,
+    ) -> Result<Reserved> {
+        self.reserve_among(None, caller, once, count).await
+    }
+
+    async fn reserve_among(
+        &self,
+        cluster: Option<&Cluster>,
         caller: &Caller,
         once: Option<Idempotency>,
         count: usize,
@@ -51,7 +83,8 @@ impl Service {
         };
         // Keyed, since the request may hold a secret that could be guessed from a plain digest.
         let fingerprint = hex::encode(self.vault.derive(&format!("request {fingerprint}")));
-        let turn = self.in_flight.turn((caller.tenant.clone(), key.clone())).await;
+        let here = self.in_flight.turn((caller.tenant.clone(), key.clone())).await;
+        let turn = widen(here, cluster, format!("request {} {key}", caller.tenant)).await?;
         let sent = self.tenants.get(&caller.tenant)?.reservations.fetch_add(1, Ordering::Relaxed);
         if sent % TRIM_EVERY == TRIM_EVERY - 1 {
             self.store.trim_idempotency_keys(&caller.tenant, limits::IDEMPOTENCY_KEYS).await?;
@@ -69,6 +102,18 @@ impl Service {
         // No idempotency key holds a NUL.
         self.in_flight.turn((tenant.into(), format!("\0{kind}"))).await
     }
+
+    /// The same on all nodes. This one has then taken up what the others changed in their turns.
+    pub async fn exclusive(&self, kind: &str, tenant: &str) -> anyhow::Result<Exclusive> {
+        let here = self.turn_for(kind, tenant).await;
+        let turn = widen(here, self.cluster.as_deref(), format!("{kind} {tenant}")).await?;
+        self.catch_up().await.map(|()| turn)
+    }
+}
+
+async fn widen(here: Turn, cluster: Option<&Cluster>, name: String) -> anyhow::Result<Exclusive> {
+    let everywhere = OptionFuture::from(cluster.map(|cluster| cluster.turn(&name))).await;
+    Ok(Exclusive { _everywhere: everywhere.transpose()?, _here: here })
 }
 
 impl InFlight {

@@ -8,6 +8,7 @@ mod approval;
 mod caller;
 mod certificates;
 pub mod check;
+mod cluster;
 mod create;
 mod deadline;
 mod error;

@@ -16,6 +16,11 @@ impl Service {
         self.live_by_id(id)?.record.borrow().settings.notes.get(name).cloned()
     }
 
+    /// On whichever node it is.
+    pub async fn notes(&self, caller: &Caller, id: &str) -> Result<Notes> {
+        Ok(self.record_of(caller, id).await?.settings.notes)
+    }
+
     /// Of every tenant's live sandboxes.
     pub fn notes_called(&self, name: &str) -> Vec<(Id, String)> {
         let all = self.select(|record| record.settings.notes.contains_key(name));

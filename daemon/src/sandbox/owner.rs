@@ -5,7 +5,7 @@
 
 use std::future::pending;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use blastwall_protocol::rest::{self, Cause, EndReason, Ended, OnExpiry, State};
@@ -23,9 +23,10 @@ use crate::fault;
 use crate::machine::{Halt, Machine, for_tenant};
 use crate::metrics::{METRICS, label};
 use crate::snapshot::Pinned;
-use crate::store::{ProcessRecord, SandboxRecord};
+use crate::store::{Owned, ProcessRecord, SandboxRecord};
 
 const PAUSE_RETRY: Duration = Duration::from_secs(30);
+const STORE_RETRY: Duration = Duration::from_secs(5);
 
 pub struct Owner {
     pub service: Arc<Service>,
@@ -34,6 +35,8 @@ pub struct Owner {
     pub origin: Pinned,
     pub running: Option<Running>,
     pub ending_unstored: bool,
+    /// The stored record may differ from the one that is shown.
+    pub change_unstored: AtomicBool,
     /// After a pause that nobody asked for has failed, the next is not tried before this.
     pub undisturbed_until: Instant,
 }
@@ -49,6 +52,8 @@ enum Event {
     Halted(Halt),
     Alarm(Alarm),
     Expired,
+    Unstored,
+    Left,
 }
 
 impl Owner {
@@ -61,6 +66,9 @@ impl Owner {
             match self.next_event(&mut mailbox).await {
                 Event::Job(job) => for_tenant(self.sandbox.tenant.clone(), job(&mut self)).await,
                 Event::Halted(halt) => self.halted(halt).await,
+                Event::Left => return,
+                Event::Unstored => self.announce(self.record().state).await,
+                Event::Alarm(Alarm::Unresponsive) if self.was_fenced() => self.watch(),
                 Event::Alarm(Alarm::Unresponsive) => {
                     let detail =
                         format!("no answer for {} s", self.service.current().agent_timeout_seconds);
@@ -75,7 +83,8 @@ impl Owner {
         }
         drop(mailbox);
         if self.ending_unstored {
-            super::upkeep::store_ending(&self.service, &self.record()).await;
+            let record = self.record();
+            super::upkeep::persist(|| self.service.store.save_sandbox(&record, &[])).await;
         }
         self.service.forget(self.sandbox.id);
     }
@@ -94,6 +103,7 @@ impl Owner {
                 tokio::time::sleep_until(time).await;
             }
         };
+        let is_unstored = self.change_unstored.load(Ordering::Relaxed);
         let guest = async {
             let Some(Running { machine, watchdog, .. }) = &mut self.running else {
                 return pending().await;
@@ -106,10 +116,18 @@ impl Owner {
         };
         tokio::select! {
             biased;
+            () = self.sandbox.left.cancelled() => Event::Left,
             event = guest => event,
             () = expired => Event::Expired,
             Some(job) = mailbox.recv() => Event::Job(job),
+            () = tokio::time::sleep(STORE_RETRY), if is_unstored => Event::Unstored,
         }
+    }
+
+    /// A guest that stood frozen is not to blame for its silence.
+    fn was_fenced(&self) -> bool {
+        let patience = Duration::from_secs(self.service.current().agent_timeout_seconds);
+        self.service.cluster.as_ref().is_some_and(|cluster| cluster.was_fenced_within(patience))
     }
 
     pub fn record(&self) -> SandboxRecord {
@@ -127,11 +145,10 @@ impl Owner {
     }
 
     pub async fn commit(&self, record: SandboxRecord, inherited: &[ProcessRecord]) -> Result<()> {
-        let store = &self.service.store;
-        if let Err(error) = store.save_sandbox(&record, inherited).await {
+        if let Err(error) = self.save(&record, inherited).await {
             // The write may have landed all the same, so it is taken back, under its own epoch.
             let before = SandboxRecord { epoch: record.epoch, ..self.record() };
-            store.save_sandbox(&before, &[]).await.ok();
+            self.save(&before, &[]).await.ok();
             self.show(before);
             return Err(error.into());
         }
@@ -142,8 +159,18 @@ impl Owner {
     /// Shows a state that changes nothing else. Lists should have it, but nothing depends on that.
     pub async fn announce(&self, state: State) {
         let record = SandboxRecord { state, ..self.record() };
-        self.service.store.save_sandbox(&record, &[]).await.ok();
+        self.save(&record, &[]).await.ok();
         self.show(record);
+    }
+
+    async fn save(
+        &self,
+        record: &SandboxRecord,
+        inherited: &[ProcessRecord],
+    ) -> anyhow::Result<()> {
+        let saved = self.service.store.save_sandbox(record, inherited).await;
+        self.change_unstored.store(saved.is_err(), Ordering::Relaxed);
+        saved
     }
 
     /// The room that a request brought, or else any that is free now. The owner never queues for
@@ -260,15 +287,11 @@ impl Owner {
 
     /// The one way out. It cannot fail: ending a sandbox is how a full disk gets room again.
     pub async fn end(&mut self, ended: Ended) {
-        let Ok(Some(state)) = self.admit(Request::End) else { return };
+        let Ok(Some(_)) = self.admit(Request::End) else { return };
         let (before, reason) = (self.record(), label(ended.reason));
         tracing::info!(sandbox = %before.id, reason, detail = ended.detail, "ended");
         METRICS.endings.with_label_values(&[&reason]).inc();
-        let mut record = SandboxRecord { state, machine: None, origin: None, ..before };
-        (record.ended, record.paused_for) = (Some(ended.clone()), None);
-        record.settings.env.clear();
-        record.settings.headers.clear();
-
+        let record = before.ended_as(ended.clone());
         fault::step("end.begun").ok();
         let measured = async {
             match ended.cause {
@@ -280,11 +303,11 @@ impl Owner {
         fault::step("end.recorded").ok();
         self.show(record.clone());
         self.sandbox.agent.send_replace(None);
-        let machine = self.running.take().map(|running| running.machine);
-        if let Some(machine) = &machine {
+        if let Some(Running { machine, room, .. }) = self.running.take() {
             machine.agent.close();
+            drop(machine);
+            room.release().await;
         }
-        drop(machine);
         if let Err(error) = stored {
             tracing::warn!(sandbox = %record.id, "cannot record an ending yet: {error:#}");
             self.ending_unstored = true;
@@ -292,6 +315,7 @@ impl Owner {
         self.sandbox.processes.end_all(self.sandbox.gone().to_string()).await;
         self.sandbox.traffic_reported().await;
         self.sandbox.journal.end(ended);
+        self.service.push_files_later(Owned::Sandbox, record.id, self.sandbox.dir.clone());
     }
 }
 

@@ -11,11 +11,12 @@ use chrono::{DateTime, Utc};
 
 use super::owner::Owner;
 use super::quota::Room;
-use super::revive::Source;
+use super::revive::{Revived, Source};
 use super::state::{Request, settle};
 use super::{Caller, Result, Scope, Service};
 use crate::fault;
 use crate::machine::{Keep, Restore};
+use crate::snapshot::Pinned;
 use crate::store::SandboxRecord;
 
 /// How long a pause waits for uploads and downloads before it cuts them.
@@ -59,7 +60,7 @@ impl Owner {
     async fn pause_if(&mut self, within_quota: bool, reason: Option<PauseReason>) -> Result<()> {
         let Some(pausing) = self.admit(Request::Pause)? else { return Ok(()) };
         if within_quota {
-            self.sandbox.account.meter.holds(1)?;
+            self.service.need_storage(&self.sandbox.account, 1).await?;
         }
         let (began, agent) = (Utc::now(), self.sandbox.agent.send_replace(None));
         self.announce(pausing).await;
@@ -79,6 +80,7 @@ impl Owner {
         fault::step("pause.recorded").ok();
         if let Some(running) = self.running.take() {
             running.machine.destroy().await;
+            running.room.release().await;
         }
         tracing::info!(sandbox = %self.sandbox.id, "paused");
         Ok(())
@@ -101,11 +103,14 @@ impl Owner {
             ..before
         };
         let recorded = async {
-            if within_quota {
-                let bytes = self.service.machines.blobs.space(&snapshot);
-                self.sandbox.account.meter.charge(record.id, bytes)?;
+            let (service, account) = (&self.service, &self.sandbox.account);
+            let bytes = service.machines.blobs.space(&snapshot);
+            match within_quota {
+                true => service.charge(account, record.id, bytes).await?,
+                false => service.charge_past_quota(account, record.id, bytes).await?,
             }
-            super::process::flush(&self.service, &self.sandbox).await?;
+            super::process::flush(service, &self.sandbox).await?;
+            service.keep_paused(record.id, &snapshot).await?;
             fault::step("pause.captured").map_err(anyhow::Error::from)?;
             self.commit(record, &[]).await
         };
@@ -114,8 +119,13 @@ impl Owner {
             return Err(error);
         }
         self.sandbox.journal.record(EventKind::Paused { reason });
-        self.origin = snapshot;
+        self.origin = self.service.at_rest(&snapshot);
         Ok(())
+    }
+
+    /// In a cluster, a paused sandbox does not itself keep its snapshot on this node.
+    pub fn held_origin(&self) -> Pinned {
+        self.service.machines.blobs.hold((*self.origin).clone())
     }
 
     /// Resumes for a request that needs the guest.
@@ -130,7 +140,7 @@ impl Owner {
         let room = self.room(room).await?;
         self.announce(resuming).await;
         let resumed = async {
-            let source = Source { snapshot: self.origin.clone(), processes: Vec::new() };
+            let source = Source { snapshot: self.held_origin(), processes: Vec::new() };
             let revived = service.revive(&source, Restore::Resume, boot).await?;
             self.limit(&revived.machine).await?;
             let mut record = self.record();
@@ -139,9 +149,9 @@ impl Owner {
             revived.describe(&mut record, replaced);
             self.sandbox.account.terms().begin_run(&mut record);
             fault::step("resume.restored").map_err(anyhow::Error::from)?;
-            self.commit(record, &[]).await.map(|()| (revived.machine, replaced))
+            self.commit(record, &[]).await.map(|()| (revived, replaced))
         };
-        let (machine, replaced) = match resumed.await {
+        let (Revived { machine, origin, .. }, replaced) = match resumed.await {
             Ok(resumed) => resumed,
             Err(error) => {
                 self.announce(settle(resuming, false)).await;
@@ -149,6 +159,7 @@ impl Owner {
             }
         };
         fault::step("resume.recorded").ok();
+        self.origin = origin;
         self.sandbox.journal.record(EventKind::Resumed);
         if replaced {
             self.sandbox.processes.replace("the sandbox was booted from its disk".into()).await;

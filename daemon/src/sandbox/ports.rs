@@ -144,7 +144,7 @@ impl Service {
         let seconds = check::seconds("expires_in_seconds", request.expires_in_seconds)?
             .unwrap_or(DEFAULT_PREVIEW_SECONDS);
         let sandbox = self.live(caller, id).await?;
-        let reserved = self.reserve(caller, once, 1).await?;
+        let reserved = self.reserve_here(caller, once, 1).await?;
         // Derived, so that a repeated request gets the same one although only its hash is stored.
         let token = hex::encode(&self.vault.derive(&format!("preview {}", reserved.ids[0]))[..20]);
         let (hash, expires_at) =

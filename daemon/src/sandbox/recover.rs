@@ -19,17 +19,27 @@ impl Service {
     /// Returns once every sandbox can be found. Requests to one wait until its guest has answered.
     pub async fn recover(self: &Arc<Self>) -> anyhow::Result<()> {
         self.check_operators_rates()?;
+        if self.cluster.is_some() {
+            self.feed.start_after(self.store.last_change().await?);
+        }
         self.load_tenants().await?;
         let (mut machines, mut owners) = (HashSet::new(), Vec::new());
         self.store.all_secrets().await?.into_iter().for_each(|record| self.secrets.put(record));
         let mut approvals = HashMap::<_, Vec<_>>::new();
-        for record in self.store.approvals_in_effect().await? {
+        for record in self.store.approvals_in_effect(None).await? {
             approvals.entry(record.sandbox_id).or_default().push(record);
         }
         let manifests = self.store.manifests().await?;
         let mut builds: HashSet<_> =
             manifests.into_iter().map(|manifest| manifest.platform.vmm.digest).collect();
-        for mut record in self.store.live_sandboxes().await? {
+        let (mut live, mut shelved) = (self.store.live_sandboxes().await?, Vec::new());
+        if self.cluster.is_some() {
+            // Any node's snapshot may need any build, and a paused sandbox's files may be in the bucket alone.
+            builds.clone_from(&self.machines.builds);
+            shelved.extend(live.extract_if(.., |record| record.machine.is_none()).map(|it| it.id));
+            self.reset_shares(&live).await?;
+        }
+        for mut record in live {
             let Some(origin) = record.origin.clone() else { continue };
             let policy =
                 self.compile_or_close(&format!("sandbox {}", record.id), &record.settings.policy);
@@ -63,8 +73,9 @@ impl Service {
             if changed {
                 owner.announce(record.state).await;
             }
-            let room = || self.occupy(&owner.sandbox.account, &record);
-            let adopted = adopted.map(|adopted| (adopted, room()));
+            let room =
+                record.machine.is_some().then(|| self.occupy(&owner.sandbox.account, &record));
+            let adopted = adopted.zip(room);
             let lost = record.machine.filter(|_| adopted.is_none());
             let salvaged = match lost {
                 Some(machine) => owner
@@ -85,6 +96,10 @@ impl Service {
                 }
                 owner.run(mailbox).await;
             });
+        }
+        for id in shelved {
+            approvals.remove(&id);
+            tokio::spawn(self.clone().receive_for_sure(id));
         }
         for left_by_ended in approvals.into_values().flatten() {
             approval::withdraw_stored(self, left_by_ended).await;
@@ -139,6 +154,9 @@ impl Owner {
             .machines
             .salvage(machine, &self.origin, why, self.sandbox.egress.names())
             .await?;
+        let (service, bytes) = (self.service.clone(), snapshot.space_bytes);
+        service.charge_past_quota(&self.sandbox.account, before.id, bytes).await?;
+        service.keep_paused(before.id, &snapshot).await?;
         let deadline = before.deadline.stopped(before.settings.ttl_seconds, Utc::now());
         let (origin, generation) = (Some((*snapshot).clone()), Id::generate());
         self.commit(
@@ -153,7 +171,7 @@ impl Owner {
             &[],
         )
         .await?;
-        self.origin = snapshot;
+        self.origin = service.at_rest(&snapshot);
         self.sandbox.processes.replace(format!("the sandbox lost its memory: {why}")).await;
         self.sandbox.journal.record(EventKind::Paused { reason: None });
         Ok(())

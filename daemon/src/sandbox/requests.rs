@@ -99,12 +99,16 @@ impl Service {
                 && caller.need_ceilings_in(&record.settings.ceilings).is_ok()
         });
         let all = async move {
-            join_all(members.iter().map(|sandbox| end(sandbox, Cause::User, None)))
-                .await
+            let endings =
+                join_all(members.iter().map(|sandbox| end(sandbox, Cause::User, None))).await;
+            // One that has just moved is found on its new node.
+            endings
                 .into_iter()
-                .collect()
+                .filter(|it| !matches!(it, Err(Error::Moved)))
+                .collect::<Result<()>>()
         };
-        self.detach(all).await
+        self.detach(all).await?;
+        self.destroy_elsewhere(caller, &filter).await
     }
 
     /// Neither wakes the sandbox nor keeps it awake, so that watching it changes nothing.

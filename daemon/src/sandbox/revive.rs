@@ -40,6 +40,7 @@ impl Service {
         let asked = || boot.then(|| "a boot was asked for".to_owned());
         let boot_reason = self.machines.obstacle(&origin, kind).or_else(asked);
         if boot_reason.is_none() {
+            self.fetch(origin.blobs().collect()).await?;
             let machine = self.machines.restore(&origin, kind).await?;
             if kind == Restore::Clone {
                 startup::after_clone(&machine, &origin.template, None).await?;
@@ -52,6 +53,8 @@ impl Service {
                 boot_reason,
             });
         }
+        self.fetch(origin.guest.blobs().into_iter().chain([("disk", &origin.disk)]).collect())
+            .await?;
         self.machines.blobs.verify([("disk", &origin.disk)]).map_err(Error::Damaged)?;
         let disk = Disk::CopyOf(self.machines.blobs.path(&origin.disk));
         let boot = Boot {

@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
+use super::cluster::Feed;
 use super::handle::{Job, Sandbox};
 use super::idempotency::InFlight;
 use super::keys::Keys;
@@ -24,6 +25,7 @@ use super::secrets::Shelf;
 use super::tenants::Tenants;
 use super::{Caller, Error, Result, check, view};
 use crate::audit::Audit;
+use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::egress::Egress;
 use crate::id::Id;
@@ -36,6 +38,9 @@ use crate::template::Templates;
 use crate::vault::Vault;
 use crate::webhook::Webhook;
 
+/// How long a shutdown waits for the files of what has ended.
+const UPLOAD_PATIENCE: std::time::Duration = std::time::Duration::from_secs(20);
+
 pub struct Parts {
     pub config: Config,
     pub store: Store,
@@ -47,6 +52,8 @@ pub struct Parts {
     pub audit: Arc<Audit>,
     pub uploads: super::Uploads,
     pub webhook: Option<Webhook>,
+    /// `None` on a single host.
+    pub cluster: Option<Arc<Cluster>>,
     /// Holds a directory for each sandbox that has something to keep.
     pub dir: PathBuf,
 }
@@ -62,6 +69,9 @@ pub struct Service {
     pub(super) journals: Arc<Journals>,
     live: Mutex<HashMap<Id, Arc<Sandbox>>>,
     changes: TaskTracker,
+    pub(super) feed: Feed,
+    /// The files of what has ended, on their way to the bucket.
+    pub uploading: TaskTracker,
     pub closing: CancellationToken,
     /// While set, no sandbox, run or build is started for a client.
     pub draining: AtomicBool,
@@ -102,6 +112,14 @@ impl Found {
         }
     }
 
+    /// Cancelled once another node has it.
+    pub fn left(&self) -> CancellationToken {
+        match self {
+            Self::Live(sandbox) => sandbox.left.clone(),
+            Self::Ended(_) => CancellationToken::new(),
+        }
+    }
+
     pub fn live(self) -> Result<Arc<Sandbox>> {
         match self {
             Self::Live(sandbox) => Ok(sandbox),
@@ -113,7 +131,9 @@ impl Found {
 impl Service {
     pub fn new(parts: Parts) -> Arc<Self> {
         let tenants = Tenants::default();
-        Arc::new(Self {
+        Arc::new_cyclic(|this| Self {
+            feed: Feed::new(this.clone()),
+            uploading: TaskTracker::new(),
             current: Mutex::new(Arc::new(parts.config.clone())),
             journals: Journals::start_audited(parts.store.clone(), parts.audit.clone()),
             parts,
@@ -199,6 +219,8 @@ impl Service {
             policy: watch::Sender::new(policy),
             restacking: Default::default(),
             condemned: Default::default(),
+            left: CancellationToken::new(),
+            moving: Default::default(),
             desk: Default::default(),
         });
         sandbox.answer_violations();
@@ -210,6 +232,7 @@ impl Service {
                 origin,
                 running: None,
                 ending_unstored: false,
+                change_unstored: AtomicBool::new(false),
                 undisturbed_until: tokio::time::Instant::now(),
             },
             jobs,
@@ -245,6 +268,10 @@ impl Service {
         if record.ended.is_some() {
             return Ok(Found::Ended(record.into()));
         }
+        if self.cluster.is_some() {
+            self.store.own_sandbox(id).await?.ok_or(Error::Moved)?;
+            self.receive(id).await?;
+        }
         // A list can show a new sandbox in the moment between its being stored and enrolled.
         for _ in 0..200 {
             match live() {
@@ -253,6 +280,16 @@ impl Service {
             }
         }
         Err(missing())
+    }
+
+    /// As `find`, on whichever node it is.
+    pub(super) async fn record_of(&self, caller: &Caller, id: &str) -> Result<SandboxRecord> {
+        let missing = || Error::SandboxNotFound(check::excerpt(id));
+        let id = id.parse().ok().filter(|id| caller.sees(*id)).ok_or_else(missing)?;
+        match self.live_by_id(id).filter(|sandbox| sandbox.tenant == caller.tenant) {
+            Some(sandbox) => Ok(sandbox.record.borrow().clone()),
+            None => self.store.sandbox(&caller.tenant, id).await?.ok_or_else(missing),
+        }
     }
 
     /// As `find`, to use or change it.
@@ -311,6 +348,8 @@ impl Service {
         join_all(running.iter().map(|sandbox| sandbox.hand_over())).await;
         self.machines.shut_down().await;
         self.journals.shut_down().await;
+        self.uploading.close();
+        tokio::time::timeout(UPLOAD_PATIENCE, self.uploading.wait()).await.ok();
     }
 }
 

@@ -31,7 +31,7 @@ impl Service {
         name.as_deref().map_or(Ok(()), |name| check::name("name", name))?;
         check::labels(&labels)?;
         let found = self.control(caller, id).await?;
-        let reserved = self.reserve(caller, once, 1).await?;
+        let reserved = self.reserve_here(caller, once, 1).await?;
         let (id, tenant) = (reserved.ids[0], caller.tenant.clone());
         if reserved.repeated
             && let Some(record) = self.store.snapshot(&tenant, &id.to_string()).await?
@@ -44,7 +44,7 @@ impl Service {
             return Err(Error::SnapshotNameTaken(name.clone()));
         }
         let (this, sandbox) = (self.clone(), found.live()?);
-        sandbox.account.meter.holds(1)?;
+        self.need_storage(&sandbox.account, 1).await?;
         let internal = caller.work.is_some() && name.is_none();
         self.detach(async move {
             let _reserved = reserved;
@@ -68,6 +68,7 @@ impl Service {
                 internal,
                 ceilings,
             };
+            this.keep(snapshot.blobs().collect()).await?;
             this.add_snapshot(&sandbox.account, &record).await?;
             fault::step("snapshot.recorded").ok();
             Ok(this.show_snapshot(record))
@@ -80,13 +81,13 @@ impl Service {
         if tenant.deleted.is_cancelled() {
             return Err(Error::TenantDeleting);
         }
-        tenant.meter.charge(record.id, self.machines.blobs.space(&record.manifest))?;
+        self.charge(tenant, record.id, self.machines.blobs.space(&record.manifest)).await?;
         let refusal = match self.store.add_snapshot(record).await {
             Ok(true) => return Ok(()),
             Ok(false) => Error::SnapshotNameTaken(record.name.clone().unwrap_or_default()),
             Err(error) => error.into(),
         };
-        tenant.meter.record(record.id, 0);
+        self.release_storage(record.id).await.ok();
         Err(refusal)
     }
 
@@ -213,7 +214,7 @@ impl Owner {
         self.admit(Request::Update)?;
         if self.running.is_none() {
             return Ok(Source {
-                snapshot: self.origin.clone(),
+                snapshot: self.held_origin(),
                 processes: self.sandbox.processes.records(),
             });
         }

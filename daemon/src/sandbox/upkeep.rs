@@ -10,7 +10,7 @@ use chrono::{TimeDelta, Utc};
 use super::{Error, Service};
 use crate::id::Id;
 use crate::machine::back_off;
-use crate::store::SandboxRecord;
+use crate::store::Owned;
 
 const IDEMPOTENCY_RETENTION: TimeDelta = TimeDelta::hours(24);
 const INTERVAL: Duration = Duration::from_secs(60);
@@ -36,9 +36,14 @@ impl Service {
 
     async fn collect(&self) -> anyhow::Result<()> {
         let stored = async {
-            let manifests = self.store.manifests().await?;
-            let blobs = manifests.iter().flat_map(|manifest| manifest.blobs());
-            let ids: HashSet<_> = blobs.map(|(_, blob)| blob.id.clone()).collect();
+            let ids: HashSet<_> = match &self.cluster {
+                Some(cluster) => cluster.bucket.worth_caching().await?,
+                None => {
+                    let manifests = self.store.manifests().await?;
+                    let blobs = manifests.iter().flat_map(|manifest| manifest.blobs());
+                    blobs.map(|(_, blob)| blob.id.clone()).collect()
+                }
+            };
             self.machines.flats.prune(|id| ids.contains(id) || self.machines.blobs.is_pinned(id));
             Ok(ids)
         };
@@ -86,11 +91,11 @@ impl Service {
         Ok(())
     }
 
-    /// A create that was cut short can leave one.
+    /// A create that was cut short can leave one, and so can a lease that has passed on.
     async fn remove_unowned_directories(&self) -> anyhow::Result<()> {
         for entry in std::fs::read_dir(&self.dir)? {
             if let Some(id) = entry?.file_name().to_str().and_then(|name| name.parse().ok())
-                && !self.store.sandbox_exists(id).await?
+                && !self.store.is_own(Owned::Sandbox, id).await?
             {
                 self.remove_directory(id).await?;
             }
@@ -106,10 +111,10 @@ impl Service {
     }
 }
 
-/// Keeps trying to store an ending, as long as the disk has no room for it.
-pub(super) async fn store_ending(service: &Service, record: &SandboxRecord) {
+/// Repeats a write for as long as the disk has no room for it, or the database is away.
+pub(super) async fn persist<F: Future<Output = anyhow::Result<()>>>(write: impl Fn() -> F) {
     let mut pause = Duration::ZERO;
-    while service.store.save_sandbox(record, &[]).await.is_err() {
+    while write().await.is_err() {
         pause = back_off(pause);
         tokio::time::sleep(pause).await;
     }

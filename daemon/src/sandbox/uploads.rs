@@ -16,6 +16,7 @@ use tokio::io::AsyncWriteExt;
 use super::{Caller, Error, Result, Scope, Service, check};
 use crate::id::Id;
 use crate::limits;
+use crate::store::UploadRow;
 
 const LIFETIME: TimeDelta = TimeDelta::hours(1);
 const SILENCE: Duration = Duration::from_secs(120);
@@ -103,6 +104,11 @@ impl Uploads {
     }
 }
 
+/// Its name in the bucket.
+fn object(id: Id) -> String {
+    format!("uploads/{id}")
+}
+
 fn may_upload(caller: &Caller) -> Result<()> {
     let others = [Scope::Templates, Scope::Sandboxes];
     if others.into_iter().any(|scope| caller.has(scope)) {
@@ -146,26 +152,64 @@ impl Service {
         file.flush().await.map_err(failed)?;
         let whole = (hex::encode(hash.finish()), Utc::now() + LIFETIME);
         uploads.held.lock().entry(id).and_modify(|held| held.whole = Some(whole));
+        let upload = uploads.find(caller, &id.to_string())?.1;
+        if let Some(cluster) = &self.cluster {
+            cluster.bucket.put_file(&object(id), &uploads.path(id)).await?;
+            let row = UploadRow {
+                id: id.into(),
+                tenant: caller.tenant.clone(),
+                key_id: caller.key.clone(),
+                bytes: received.cast_signed(),
+                sha256: upload.sha256.clone(),
+                expires_at: upload.expires_at.timestamp_millis(),
+            };
+            self.store.add_upload(&row).await?;
+        }
         arriving.1 = None;
-        Ok(uploads.find(caller, &id.to_string())?.1)
+        Ok(upload)
+    }
+
+    /// In a cluster it may have been sent to another node, or deleted there.
+    async fn find_upload(&self, caller: &Caller, text: &str) -> Result<(Id, rest::Upload)> {
+        if let Some((cluster, id)) = self.cluster.as_ref().zip(text.parse().ok()) {
+            let _turn = self.turn_for("upload", text).await;
+            let row = self.store.upload(id).await?;
+            let row = row.filter(|row| row.tenant == caller.tenant && row.key_id == caller.key);
+            let row = row.ok_or_else(|| Error::UploadNotFound(id.into()))?;
+            if self.uploads.find(caller, text).is_err() {
+                cluster.bucket.get_file(&object(id), &self.uploads.path(id)).await?;
+                let whole =
+                    DateTime::from_timestamp_millis(row.expires_at).map(|end| (row.sha256, end));
+                let held = Held {
+                    tenant: row.tenant,
+                    key: row.key_id,
+                    bytes: row.bytes.cast_unsigned(),
+                    whole,
+                };
+                self.uploads.held.lock().insert(id, held);
+            }
+        }
+        self.uploads.find(caller, text)
     }
 
     /// Makes `to`, in the data directory, another name for the upload's file.
-    pub fn link_upload(&self, caller: &Caller, id: &str, to: &Path) -> Result<rest::Upload> {
-        let (id, upload) = self.uploads.find(caller, id)?;
+    pub async fn link_upload(&self, caller: &Caller, id: &str, to: &Path) -> Result<rest::Upload> {
+        let (id, upload) = self.find_upload(caller, id).await?;
         match std::fs::hard_link(self.uploads.path(id), to) {
             Err(_) if !self.uploads.path(id).exists() => Err(Error::UploadNotFound(id.into())),
             linked => Ok(linked.map(|()| upload).map_err(anyhow::Error::from)?),
         }
     }
 
-    pub fn open_upload(&self, caller: &Caller, id: &str) -> Result<std::fs::File> {
-        let (id, _) = self.uploads.find(caller, id)?;
+    pub async fn open_upload(&self, caller: &Caller, id: &str) -> Result<std::fs::File> {
+        let (id, _) = self.find_upload(caller, id).await?;
         std::fs::File::open(self.uploads.path(id)).map_err(|_| Error::UploadNotFound(id.into()))
     }
 
-    pub fn delete_upload(&self, caller: &Caller, id: &str) -> Result<()> {
+    pub async fn delete_upload(&self, caller: &Caller, id: &str) -> Result<()> {
         may_upload(caller)?;
-        self.uploads.find(caller, id).map(|(id, _)| self.uploads.remove(id))
+        let here = self.uploads.find(caller, id).map(|(id, _)| self.uploads.remove(id));
+        let is_shared = self.cluster.is_some() && self.store.delete_upload(id, &caller.key).await?;
+        if is_shared { Ok(()) } else { here }
     }
 }

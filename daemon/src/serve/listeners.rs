@@ -16,6 +16,8 @@ pub enum Role {
     LocalApi,
     Previews,
     Metrics,
+    /// For the other nodes of a cluster.
+    Link,
 }
 
 pub struct Listener {
@@ -46,6 +48,7 @@ impl Listeners {
         };
         let api = bind(Role::Api, config.listen)?;
         let metrics = config.metrics_listen.map(|at| bind(Role::Metrics, at)).transpose()?;
+        let link = config.cluster.as_ref().map(|it| bind(Role::Link, it.listen)).transpose()?;
         let previews = beside(Role::Previews, config.preview_listen, config.listen.ip(), 1)?;
         let local = |at| beside(Role::LocalApi, at, Ipv4Addr::LOCALHOST.into(), -1);
         let local = config.tls.as_ref().map(|tls| local(tls.local_listen)).transpose()?;
@@ -60,8 +63,13 @@ impl Listeners {
         Ok(Self {
             url: format!("http://{address}"),
             preview_url: format!("{}/", pattern.trim().trim_end_matches('/')),
-            all: [api, previews].into_iter().chain(metrics).chain(local).collect(),
+            all: [api, previews].into_iter().chain(metrics).chain(local).chain(link).collect(),
         })
+    }
+
+    /// 0 on a single host.
+    pub fn link_port(&self) -> u16 {
+        self.all.iter().find(|it| it.role == Role::Link).map_or(0, |link| link.address.port())
     }
 
     pub fn addresses(&self) -> Vec<SocketAddr> {
@@ -75,6 +83,7 @@ fn bind(role: Role, address: SocketAddr) -> anyhow::Result<Listener> {
         Role::LocalApi => "tls.local_listen",
         Role::Previews => "preview_listen",
         Role::Metrics => "metrics_listen",
+        Role::Link => "cluster.listen",
     };
     let socket = TcpListener::bind(address)
         .with_context(|| format!("cannot listen on {address} (`{key}`)"))?;

@@ -1,5 +1,6 @@
 //! Starts the daemon, runs it until it is told to stop, and shuts it down.
 
+mod join;
 mod listeners;
 mod reader;
 mod reload;
@@ -17,7 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use parking_lot::RwLock;
 use rustls::ServerConfig;
 use tokio::net::TcpListener;
@@ -29,6 +30,7 @@ use self::reader::Reader;
 use self::reload::Reloader;
 use crate::api::{self, Api};
 use crate::build::Builds;
+use crate::cluster::Standing;
 use crate::config::{Config, File, OnShutdown};
 use crate::host::images;
 use crate::host::layout::DataDir;
@@ -60,6 +62,10 @@ struct Settings {
 pub fn run(mut config: Config, file: File, agent: &[u8], mode: Mode) -> anyhow::Result<Infallible> {
     telemetry::start_logs(&config, mode == Mode::Private);
     if mode == Mode::Private {
+        ensure!(
+            config.cluster.is_none(),
+            "this host is a node of a cluster, so start its daemon first"
+        );
         config.listen.set_port(0);
         config.listen.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
         (config.metrics_listen, config.preview_listen, config.spare_slots) = (None, None, 0);
@@ -67,6 +73,7 @@ pub fn run(mut config: Config, file: File, agent: &[u8], mode: Mode) -> anyhow::
         config.tls = None;
     }
     config.check()?;
+    config.check_cluster_is_whole()?;
     split::require_root()?;
     let tls = config.tls.as_ref().map(|tls| tls::Pems::read(tls)?.servers()).transpose()?;
     // SIGHUP asks the API process to reload. It must not end a start, or the root processes.
@@ -96,11 +103,12 @@ async fn serve(
     let hangup = signal(SignalKind::hangup())?;
     let Listeners { all: listeners, url, preview_url } =
         std::mem::take(&mut unprivileged.listeners);
-    let admin_key = std::mem::take(&mut unprivileged.admin_key);
+    let admin_key = unprivileged.admin_key.clone();
     let (data, roots) = (DataDir(unprivileged.data.0.clone()), unprivileged.roots.clone());
     telemetry::start_traces(&unprivileged.config, &roots)?;
     let (service, helper, _locks) = assemble(unprivileged).await?;
     service.load_keys(&admin_key).await?;
+    service.serve_cluster();
     let builds = Builds::open(service.clone(), &data, &roots).await?;
     let runs = Runs::open(service.clone(), builds.clone(), &data).await?;
     let (reloads, reload_requests) = mpsc::channel(1);
@@ -119,6 +127,10 @@ async fn serve(
     for listener in listeners {
         listen(&api, listener, tls.as_ref())?;
     }
+    if let Some(cluster) = &service.cluster {
+        let api = api.clone();
+        cluster.measure_with(move |record| api.measure(record));
+    }
     match settings.reader.map(Reader::new).transpose()? {
         Some(reader) => {
             let reloader = Reloader::new(api.clone(), reader, tls, settings.file);
@@ -136,16 +148,29 @@ async fn serve(
         service.machines.keep_spares(service.config.spare_slots);
         service.pool.start().await?;
         api.ready.store(true, Ordering::Relaxed);
+        if let Some(cluster) = &service.cluster {
+            cluster.report().await;
+        }
         tracing::info!("ready");
         match mode {
             Mode::Service => std::future::pending().await,
             Mode::Private => serve_one_client(&api, &url, started).await,
         }
     };
+    let lost = async {
+        match &service.cluster {
+            Some(cluster) => cluster.reaches(Standing::Lost).await,
+            None => std::future::pending().await,
+        }
+    };
     let outcome = tokio::select! {
         outcome = work => outcome,
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
+        () = lost => {
+            service.abandon().await;
+            bail!("this node's lease has passed on, and its sandboxes with it; it rejoins at its next start")
+        }
         () = helper.gone() => bail!("the root helper has exited; the sandboxes run on for the next daemon"),
     };
     api.ready.store(false, Ordering::Relaxed);
@@ -153,6 +178,9 @@ async fn serve(
         service.config.on_shutdown == OnShutdown::Drain && outcome.is_ok() && mode == Mode::Service;
     tracing::info!(drain, "shutting down");
     let shut_down = async {
+        if let Some(cluster) = &service.cluster {
+            cluster.sign_off().await;
+        }
         tokio::join!(api.runs.shut_down(), api.builds.shut_down());
         service.shut_down(drain).await;
         service.audit.shut_down().await;
@@ -174,6 +202,10 @@ fn listen(
         Role::LocalApi => (api::router(api.clone()), None),
         Role::Previews => (api::preview_router(api.clone()), tls.map(|[_, own]| own.subscribe())),
         Role::Metrics => (api::metrics_router(), None),
+        Role::Link => {
+            let cluster = api.service.cluster.as_ref().ok_or(std::io::ErrorKind::Unsupported)?;
+            (api::link_router(api.clone()), Some(watch::channel(cluster.link.server.clone()).1))
+        }
     };
     if role == Role::Api && tls.is_some() {
         tracing::info!(url = format!("https://{address}"), "listening with TLS");

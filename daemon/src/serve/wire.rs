@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Unprivileged;
+use super::join::{Joining, upload_once};
 use crate::audit::Audit;
 use crate::helper::Helper;
 use crate::host::layout::{DaemonLock, HelperLock};
@@ -24,7 +25,7 @@ pub async fn assemble(
     METRICS.disk.set(data.0.clone()).ok();
     let webhook = Webhook::new(&config.approvals, &given.roots)?;
     let helper = Helper::new(given.helper)?;
-    let store = Store::open(&data.database(), &given.installation).await?;
+    let store = Store::configured(&config, &data.database(), &given.installation).await?;
     let authority = Authority::open(&store, &given.vault, &given.installation).await?;
     egress.set_trust(&authority.certificate_pem, &authority.key_pem, &given.roots)?;
     let trusted = trust::guest_bundle(&given.roots, &authority);
@@ -35,8 +36,21 @@ pub async fn assemble(
         given.platform,
         given.builds,
     )?;
+    let joining = Joining {
+        config: &config,
+        data: &data,
+        store: &store,
+        vault: &given.vault,
+        roots: &given.roots,
+        machines: &machines,
+        link_port: given.link_port,
+        admin_key: &given.admin_key,
+    };
+    let cluster = joining.join().await?;
+    let bucket = cluster.as_ref().map(|cluster| cluster.bucket.clone());
     let templates =
-        Templates::open(machines.clone(), store.clone(), given.base, trusted, &config).await?;
+        Templates::open(machines.clone(), store.clone(), bucket, given.base, trusted, &config)
+            .await?;
     let pool = Pool::new(&config, machines.clone(), templates.clone())?;
     let audit = Audit::open(&config, store.clone(), &given.vault, &given.roots).await?;
     let service = Service::new(Parts {
@@ -49,9 +63,11 @@ pub async fn assemble(
         pool,
         egress,
         webhook,
+        cluster,
         vault: given.vault,
         dir: data.sandboxes(),
     });
+    upload_once(&service, &data).await?;
     service.recover().await?;
     service.start_upkeep().await?;
     Ok((service, helper, given.locks))

@@ -84,6 +84,15 @@ impl Blobs {
         Pinned(Arc::new((manifest, pin)))
     }
 
+    /// For a snapshot that is safe in the bucket, so that its local copies may go.
+    pub fn shelve(self: &Arc<Self>, manifest: Manifest) -> Pinned {
+        Pinned(Arc::new((manifest, self.pin([]))))
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.dir
+    }
+
     pub fn draft(self: &Arc<Self>, part: &str) -> Draft {
         let id = format!("{part}-{}", Id::generate());
         Draft { path: self.dir.join(&id), pin: self.pin([&id]) }
@@ -119,15 +128,15 @@ impl Blobs {
                 Ok(file) => format!("has {} bytes, not {}", file.len(), blob.bytes),
                 Err(error) => format!("cannot be read: {error}"),
             };
-            return Err(Damaged { part, id: blob.id.clone(), problem });
+            return Err(Damaged::new(part, blob, problem));
         }
         Ok(())
     }
 
     /// The host disk space that a snapshot needs beyond its guest image, shared or not.
     pub fn space(&self, manifest: &Manifest) -> u64 {
-        let space = |blob| self.path(blob).metadata().map_or(0, |file| file.blocks() * 512);
-        manifest.saved().map(|(_, blob)| space(blob)).sum()
+        let space = |(_, blob)| Some(self.path(blob).metadata().ok()?.blocks() * 512);
+        manifest.saved().map(space).sum::<Option<u64>>().unwrap_or(manifest.space_bytes)
     }
 
     /// Deletes what is neither pinned nor among the ids that `stored` gives. Not reentrant.
@@ -152,7 +161,8 @@ impl Blobs {
         for entry in fs::read_dir(&self.dir)? {
             let entry = entry?;
             let id = entry.file_name().to_string_lossy().into_owned();
-            if stored.contains(&id) {
+            // A directory holds a download that is under way.
+            if stored.contains(&id) || entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                 continue;
             }
             // Freeing a large file is slow. Holding it open moves that out from under the lock.
@@ -165,6 +175,12 @@ impl Blobs {
             }
         }
         Ok(())
+    }
+}
+
+impl Damaged {
+    pub fn new(part: &'static str, blob: &Blob, problem: String) -> Self {
+        Self { part, id: blob.id.clone(), problem }
     }
 }
 

@@ -28,6 +28,9 @@ pub struct Manifest {
     pub memory_lost: Option<String>,
     /// The names behind the synthetic addresses that the guest may remember, in address order.
     pub names: Vec<String>,
+    /// What it took on the disk where it was made, for a node that has no copy.
+    #[serde(default)]
+    pub space_bytes: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

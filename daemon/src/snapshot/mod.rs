@@ -1,5 +1,6 @@
 //! A snapshot is a versioned manifest of immutable blobs.
 
+pub mod archive;
 mod blobs;
 pub mod changes;
 mod flats;

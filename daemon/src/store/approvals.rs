@@ -89,12 +89,16 @@ impl Store {
         decode_all(query.fetch_all(&self.readers).await?)
     }
 
-    /// Of this node's sandboxes, those that are pending or may still cover something, oldest first.
-    pub async fn approvals_in_effect(&self) -> Result<Vec<ApprovalRecord>> {
-        let sql = "SELECT a.record FROM approvals a JOIN sandboxes s ON s.id = a.sandbox_id
-                   WHERE s.node = $1 AND (a.state = 'pending' OR (a.lasts_until > $2 AND s.ended_at IS NULL))
-                   ORDER BY a.id";
-        let query = sqlx::query_scalar(sql).bind(&self.node).bind(Utc::now().timestamp_millis());
+    /// Of this node's sandboxes, or of one, those that are pending or may still cover something.
+    /// Oldest first.
+    pub async fn approvals_in_effect(&self, sandbox: Option<Id>) -> Result<Vec<ApprovalRecord>> {
+        let (column, value) = sandbox.map_or(("node", self.node.clone()), |id| ("id", id.into()));
+        let sql = format!(
+            "SELECT a.record FROM approvals a JOIN sandboxes s ON s.id = a.sandbox_id
+             WHERE s.{column} = $1 AND (a.state = 'pending' OR (a.lasts_until > $2 AND s.ended_at IS NULL))
+             ORDER BY a.id"
+        );
+        let query = sqlx::query_scalar(&sql).bind(value).bind(Utc::now().timestamp_millis());
         decode_all(query.fetch_all(&self.readers).await?)
     }
 }

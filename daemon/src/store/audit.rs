@@ -4,12 +4,13 @@
 //! with the log.
 
 use anyhow::Result;
-use sqlx::QueryBuilder;
+use sqlx::{Any, AnyConnection, Transaction};
 
 use super::Store;
+use super::cluster::Lock;
+use super::rows::{self, Value, text};
 use crate::config::TypePattern;
 
-const ROWS_PER_STATEMENT: usize = 128;
 /// SQLite takes 500 in one statement.
 const RANGES_PER_STATEMENT: usize = 256;
 const COLUMNS: &str = "id, tenant, type, key_id, sandbox_id, object_id, record";
@@ -46,6 +47,9 @@ pub struct AuditFilter {
     pub before: Option<String>,
     pub newest_first: bool,
 }
+
+/// From before a chain's checkpoint is read until it is written, no other node writes the log.
+pub struct AuditTurn(Option<Transaction<'static, Any>>);
 
 /// Columns and their values, which together pick one range of one index.
 type Range = Vec<(&'static str, String)>;
@@ -105,19 +109,47 @@ impl AuditFilter {
 }
 
 impl Store {
-    /// Writes all of it or none.
-    pub async fn append_audit(&self, rows: &[AuditRow], chains: &[ChainRow]) -> Result<()> {
-        let mut tx = self.writer.begin().await?;
-        for rows in rows.chunks(ROWS_PER_STATEMENT) {
-            let mut insert = QueryBuilder::new("INSERT INTO audit_entries ");
-            insert.push_values(rows, |mut to, row| {
-                to.push_bind(&row.id).push_bind(&row.tenant).push_bind(&row.kind);
-                to.push_bind(&row.key_id).push_bind(&row.sandbox_id).push_bind(&row.object_id);
-                to.push_bind(&row.record);
-            });
-            insert.push(" ON CONFLICT DO NOTHING");
-            insert.build().persistent(false).execute(&mut *tx).await?;
+    pub async fn audit_turn(&self) -> Result<AuditTurn> {
+        Ok(AuditTurn(match self.is_postgres() {
+            true => Some(self.alone(Lock::Audit, "").await?),
+            false => None,
+        }))
+    }
+
+    async fn write_in(&self, turn: AuditTurn) -> Result<Transaction<'static, Any>> {
+        match turn.0 {
+            Some(tx) => Ok(tx),
+            None => Ok(self.writer.begin().await?),
         }
+    }
+
+    pub async fn newest_audit_id(&self) -> Result<Option<String>> {
+        let query = sqlx::query_scalar("SELECT id FROM audit_entries ORDER BY id DESC LIMIT 1");
+        Ok(query.fetch_optional(&self.readers).await?)
+    }
+
+    /// Writes all of it or none.
+    pub async fn append_audit(
+        &self,
+        turn: AuditTurn,
+        rows: Vec<AuditRow>,
+        chains: &[ChainRow],
+    ) -> Result<()> {
+        let values = rows.into_iter().map(|row| {
+            let [key, sandbox, object] =
+                [row.key_id, row.sandbox_id, row.object_id].map(Value::Text);
+            vec![
+                text(row.id),
+                text(row.tenant),
+                text(row.kind),
+                key,
+                sandbox,
+                object,
+                text(row.record),
+            ]
+        });
+        let (values, mut tx) = (Vec::from_iter(values), self.write_in(turn).await?);
+        rows::insert(&mut tx, "audit_entries", &values, "ON CONFLICT DO NOTHING").await?;
         for chain in chains {
             save_chain(&mut tx, chain).await?;
         }
@@ -125,8 +157,13 @@ impl Store {
     }
 
     /// Removes a chain's entries up to `through`, and stores the checkpoint that stands for them.
-    pub async fn prune_audit(&self, chain: &ChainRow, through: &str) -> Result<()> {
-        let mut tx = self.writer.begin().await?;
+    pub async fn prune_audit(
+        &self,
+        turn: AuditTurn,
+        chain: &ChainRow,
+        through: &str,
+    ) -> Result<()> {
+        let mut tx = self.write_in(turn).await?;
         let delete =
             sqlx::query("DELETE FROM audit_entries WHERE tenant = $1 AND id >= $2 AND id <= $3");
         delete.bind(&chain.tenant).bind(&chain.chain).bind(through).execute(&mut *tx).await?;
@@ -220,7 +257,7 @@ impl Store {
     }
 }
 
-async fn save_chain(db: &mut sqlx::SqliteConnection, chain: &ChainRow) -> Result<()> {
+async fn save_chain(db: &mut AnyConnection, chain: &ChainRow) -> Result<()> {
     let upsert = sqlx::query(
         "INSERT INTO audit_chains VALUES ($1, $2, $3)
          ON CONFLICT (tenant, chain) DO UPDATE SET record = $3",
@@ -243,7 +280,7 @@ mod tests {
 
     #[tokio::test]
     async fn every_filter_reads_a_range_of_its_own_index_in_order() {
-        let (store, _dir) = crate::store::tests::open().await;
+        let (store, _dir) = crate::store::tests::open_sqlite().await;
         store
             .tamper(
                 "INSERT INTO audit_entries VALUES ('1', 'x', 'run.a', 'x', 'x', 'x', ''),

@@ -78,6 +78,12 @@ impl Store {
         query.fetch_optional(&self.readers).await?.map(decode).transpose()
     }
 
+    pub async fn count_ready_templates(&self, tenant: &str) -> Result<usize> {
+        let sql = "SELECT COUNT(*) FROM templates WHERE tenant = $1 AND state = 'ready'";
+        let count: i64 = sqlx::query_scalar(sql).bind(tenant).fetch_one(&self.readers).await?;
+        Ok(count.try_into()?)
+    }
+
     /// Without `all`, those that are ready or pending.
     pub async fn templates(
         &self,

@@ -4,6 +4,7 @@ use anyhow::Result;
 use chrono::{DateTime, Utc};
 
 use super::Store;
+use super::outage::surely;
 use crate::id::Id;
 
 impl Store {
@@ -17,14 +18,13 @@ impl Store {
     ) -> Result<(String, Vec<Id>)> {
         let sql = "INSERT INTO idempotency_keys VALUES ($1, $2, $3, $4, $5)
                    ON CONFLICT (tenant, name) DO UPDATE SET name = $2 RETURNING fingerprint, ids";
-        let query = sqlx::query_as(sql)
-            .bind(tenant)
-            .bind(key)
-            .bind(fingerprint)
-            .bind(serde_json::to_string(ids)?);
-        // All rows, since SQLite commits only once the statement has run to its end.
-        let rows: Vec<(String, String)> =
-            query.bind(Utc::now().timestamp_millis()).fetch_all(&self.writer).await?;
+        let reserve = || async {
+            let query = sqlx::query_as(sql).bind(tenant).bind(key).bind(fingerprint);
+            let query = query.bind(serde_json::to_string(ids)?).bind(Utc::now().timestamp_millis());
+            // All rows, since SQLite commits only once the statement has run to its end.
+            Ok(query.fetch_all(&self.writer).await?)
+        };
+        let rows: Vec<(String, String)> = surely(reserve).await?;
         let (fingerprint, ids) = rows.into_iter().next().ok_or(sqlx::Error::RowNotFound)?;
         Ok((fingerprint, serde_json::from_str(&ids)?))
     }

@@ -8,15 +8,11 @@ use blastwall_protocol::rest::EventKind;
 use chrono::{DateTime, Utc};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use sqlx::{QueryBuilder, SqliteConnection};
+use sqlx::AnyConnection;
 
+use super::rows::{self, Value, text};
 use super::{ProcessRecord, RECORD_VERSION, SandboxRecord, Store, decode, decode_all};
 use crate::id::Id;
-
-const ROWS_PER_STATEMENT: usize = 128;
-/// Runs at each start. SQLite refuses it if the index stops fitting, rather than read every sandbox.
-const OPEN_JOURNALS: &str = "SELECT record FROM sandboxes INDEXED BY sandboxes_with_open_journal
-    WHERE journal_ended = 0 AND node = $1 AND ended_at IS NOT NULL";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct EventRecord {
@@ -86,14 +82,14 @@ impl EventFilter {
 }
 
 impl Store {
-    /// Writes all of them or none. One whose sandbox has been forgotten is left out.
+    /// Writes all of them or none. One whose sandbox is forgotten, or another node's, is left out.
     pub async fn save_journals(
         &self,
         batches: &[JournalBatch<impl Serialize, impl Serialize>],
     ) -> Result<()> {
         let mut tx = self.writer.begin().await?;
         for batch in batches {
-            save(&mut tx, batch).await?;
+            save(&mut tx, &self.node, batch).await?;
         }
         Ok(tx.commit().await?)
     }
@@ -132,7 +128,13 @@ impl Store {
 
     /// This node's sandboxes that have ended, and whose events do not say so.
     pub async fn sandboxes_with_open_journals(&self) -> Result<Vec<SandboxRecord>> {
-        let query = sqlx::query_scalar(OPEN_JOURNALS).bind(&self.node);
+        // It runs at each start. SQLite refuses it if the index stops fitting, rather than read every sandbox.
+        let index = if self.is_postgres() { "" } else { "INDEXED BY sandboxes_with_open_journal" };
+        let sql = format!(
+            "SELECT record FROM sandboxes {index}
+             WHERE journal_ended = 0 AND node = $1 AND ended_at IS NOT NULL"
+        );
+        let query = sqlx::query_scalar(&sql).bind(&self.node);
         decode_all(query.fetch_all(&self.readers).await?)
     }
 
@@ -148,15 +150,16 @@ impl Store {
 }
 
 async fn save(
-    db: &mut SqliteConnection,
+    db: &mut AnyConnection,
+    node: &str,
     batch: &JournalBatch<impl Serialize, impl Serialize>,
 ) -> Result<()> {
     let (sandbox, tenant) = (batch.sandbox.to_string(), &batch.tenant);
     let head = sqlx::query(
-        "INSERT INTO journals SELECT id, tenant, $2 FROM sandboxes WHERE id = $1
+        "INSERT INTO journals SELECT id, tenant, $2 FROM sandboxes WHERE id = $1 AND node = $3
          ON CONFLICT (sandbox_id) DO UPDATE SET record = $2",
     );
-    let head = head.bind(&sandbox).bind(wrapped(&batch.head)?);
+    let head = head.bind(&sandbox).bind(wrapped(&batch.head)?).bind(node);
     if head.execute(&mut *db).await?.rows_affected() == 0 {
         return Ok(());
     }
@@ -164,32 +167,29 @@ async fn save(
         let mark = sqlx::query("UPDATE sandboxes SET journal_ended = 1 WHERE id = $1");
         mark.bind(&sandbox).execute(&mut *db).await?;
     }
-    // These statements differ in length, and would push all others out of the cache.
-    for events in batch.events.chunks(ROWS_PER_STATEMENT) {
-        let records: Result<Vec<_>, _> =
-            events.iter().map(|event| serde_json::to_string(&**event)).collect();
-        let mut insert = QueryBuilder::new("INSERT INTO events ");
-        insert.push_values(events.iter().zip(records?), |mut row, (event, record)| {
-            let exited = match &event.kind {
-                EventKind::CommandExited { process_id, .. } => Some(process_id),
-                _ => None,
-            };
-            row.push_bind(&sandbox).push_bind(event.id.to_string()).push_bind(tenant);
-            row.push_bind(event.type_name()).push_bind(exited).push_bind(record);
-        });
-        insert.push(" ON CONFLICT DO NOTHING").build().persistent(false).execute(&mut *db).await?;
+    let (mut events, mut lines) = (Vec::new(), Vec::new());
+    for event in &batch.events {
+        let exited = match &event.kind {
+            EventKind::CommandExited { process_id, .. } => Some(process_id.clone()),
+            _ => None,
+        };
+        let (kind, record) = (text(event.type_name()), text(serde_json::to_string(&**event)?));
+        events.push(vec![
+            text(&sandbox),
+            text(event.id),
+            text(tenant),
+            kind,
+            Value::Text(exited),
+            record,
+        ]);
     }
-    for lines in batch.lines.chunks(ROWS_PER_STATEMENT) {
-        let records: Result<Vec<_>> = lines.iter().map(|(_, line)| wrapped(&**line)).collect();
-        let mut insert = QueryBuilder::new("INSERT INTO summary_lines ");
-        insert.push_values(lines.iter().zip(records?), |mut row, ((number, _), record)| {
-            row.push_bind(&sandbox).push_bind(i64::from(*number));
-            row.push_bind(tenant).push_bind(record);
-        });
-        insert.push(" ON CONFLICT (sandbox_id, number) DO UPDATE SET record = excluded.record");
-        insert.build().persistent(false).execute(&mut *db).await?;
+    for (number, line) in &batch.lines {
+        let number = Value::Number(Some((*number).into()));
+        lines.push(vec![text(&sandbox), number, text(tenant), text(wrapped(&**line)?)]);
     }
-    Ok(())
+    rows::insert(db, "events", &events, "ON CONFLICT DO NOTHING").await?;
+    let replace = "ON CONFLICT (sandbox_id, number) DO UPDATE SET record = excluded.record";
+    rows::insert(db, "summary_lines", &lines, replace).await
 }
 
 fn wrapped(value: &impl Serialize) -> Result<String> {

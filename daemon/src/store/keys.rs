@@ -47,14 +47,15 @@ impl Store {
     /// In the same transaction, rewrites the keys that have been given another maker.
     pub async fn delete_keys(&self, ids: &[Id], adopted: &[KeyRecord]) -> Result<()> {
         let mut tx = self.writer.begin().await?;
-        for id in ids {
-            let delete = sqlx::query("DELETE FROM api_keys WHERE id = $1").bind(id.to_string());
-            delete.execute(&mut *tx).await?;
-        }
         for record in adopted {
             let update = sqlx::query("UPDATE api_keys SET record = $2 WHERE id = $1");
             let update = update.bind(record.id.to_string()).bind(serde_json::to_string(record)?);
             update.execute(&mut *tx).await?;
+        }
+        // Last, so that other nodes learn of the new maker before the old one goes.
+        for id in ids {
+            let delete = sqlx::query("DELETE FROM api_keys WHERE id = $1").bind(id.to_string());
+            delete.execute(&mut *tx).await?;
         }
         tx.commit().await?;
         self.flush().await

@@ -1,4 +1,4 @@
-//! The database. Queries keep to the SQL that SQLite and PostgreSQL share.
+//! The database. Outside `cluster`, queries keep to the SQL that SQLite and PostgreSQL share.
 //!
 //! Every commit survives a killed daemon. Those that a client is told are safe are then flushed,
 //! so that they survive a power failure too; a process's record need not outlast its VM.
@@ -6,13 +6,17 @@
 mod approvals;
 mod audit;
 mod builds;
+mod cluster;
 mod idempotency;
 mod journals;
 mod keys;
+mod open;
+mod outage;
 mod policies;
 mod previews;
 mod processes;
 mod record;
+mod rows;
 mod runs;
 mod sandboxes;
 mod secrets;
@@ -20,13 +24,17 @@ mod snapshots;
 mod steps;
 mod templates;
 mod tenants;
+mod transfer;
 mod usage;
 
 pub use approvals::{ApprovalFilter, ApprovalRecord};
 pub use audit::*;
 pub use builds::*;
+pub use cluster::*;
 pub use journals::{EventFilter, EventRecord, JournalBatch};
 pub use keys::KeyRecord;
+pub use open::POSTGRES_MARK;
+pub use outage::{is_about_a_nul, is_outage};
 pub use policies::PolicyRecord;
 pub use previews::PreviewRecord;
 pub use record::*;
@@ -36,15 +44,16 @@ pub use secrets::SecretRecord;
 pub use steps::*;
 pub use templates::*;
 pub use tenants::*;
+pub use transfer::move_to_postgres;
 pub use usage::*;
 
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
-use sqlx::SqlitePool;
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+use sqlx::AnyPool;
+use url::Url;
 
 use crate::id::Id;
 
@@ -53,15 +62,20 @@ pub const DEFAULT_TENANT: &str = "default";
 
 pub const DATABASE_FILE: &str = "blastwall.db";
 
-const LOG_RESERVE_BYTES: u64 = 16 << 20;
-
 #[derive(Clone)]
 pub struct Store {
-    /// One connection, so that writers queue here and not in SQLite's sleeping retries.
-    writer: SqlitePool,
-    readers: SqlitePool,
-    log: PathBuf,
+    /// On SQLite one connection, so that writers queue here and not in its sleeping retries.
+    writer: AnyPool,
+    readers: AnyPool,
+    engine: Engine,
     node: String,
+}
+
+#[derive(Clone)]
+enum Engine {
+    /// With the path of its write-ahead log.
+    Sqlite(PathBuf),
+    Postgres(Arc<Url>),
 }
 
 /// Asks for one page of a list, newest first.
@@ -72,55 +86,18 @@ pub struct Paging {
 }
 
 impl Store {
-    pub async fn open(dir: &Path, node: &str) -> Result<Self> {
-        let options = SqliteConnectOptions::new()
-            .filename(dir.join(DATABASE_FILE))
-            .create_if_missing(true)
-            .journal_mode(SqliteJournalMode::Wal)
-            .synchronous(SqliteSynchronous::Normal)
-            .busy_timeout(Duration::from_secs(30))
-            .pragma("temp_store", "memory");
-        let pool = |size| {
-            let pool = SqlitePoolOptions::new().max_connections(size).test_before_acquire(false);
-            pool.idle_timeout(None).max_lifetime(None).connect_with(options.clone())
-        };
-        let writer = pool(1).await.context("cannot open the database")?;
-        sqlx::migrate!("../migrations")
-            .run(&writer)
-            .await
-            .context("cannot migrate the database")?;
-        let log = dir.join("blastwall.db-wal");
-        // With room set aside, sandboxes can still be used and destroyed once the disk is full.
-        let file = std::fs::File::options().write(true).open(&log)?;
-        rustix::fs::fallocate(file, rustix::fs::FallocateFlags::KEEP_SIZE, 0, LOG_RESERVE_BYTES)
-            .ok();
-        Ok(Self { writer, readers: pool(4).await?, log, node: node.into() })
+    /// The id of the node that it writes for.
+    pub fn own_node(&self) -> &str {
+        &self.node
     }
 
-    /// Copies the database in `from`, as one transaction sees it, into the empty directory `to`, and
-    /// opens the copy for reading. A daemon may be writing meanwhile.
-    pub async fn copy(from: &Path, to: &Path, node: &str) -> Result<Self> {
-        let open = |dir: &Path| {
-            let options = SqliteConnectOptions::new()
-                .filename(dir.join(DATABASE_FILE))
-                .read_only(true)
-                .busy_timeout(Duration::from_secs(30))
-                .pragma("temp_store", "memory");
-            SqlitePoolOptions::new().max_connections(1).connect_with(options)
-        };
-        let source = open(from).await.context("cannot open the database")?;
-        let target = to.join(DATABASE_FILE);
-        let target = target.to_str().context("the database's path is not UTF-8")?;
-        let copied = sqlx::query("VACUUM INTO $1").bind(target).execute(&source).await;
-        source.close().await;
-        copied.context("cannot copy the database")?;
-        let copy = open(to).await.context("cannot open the database's copy")?;
-        Ok(Self { writer: copy.clone(), readers: copy, log: PathBuf::new(), node: node.into() })
+    fn is_postgres(&self) -> bool {
+        matches!(self.engine, Engine::Postgres(_))
     }
 
     /// Makes all commits so far outlast a power failure, without holding up other writers.
     async fn flush(&self) -> Result<()> {
-        let log = self.log.clone();
+        let Engine::Sqlite(log) = self.engine.clone() else { return Ok(()) };
         let flushed = tokio::task::spawn_blocking(|| std::fs::File::open(log)?.sync_data()).await?;
         flushed.context("cannot flush the database")
     }
@@ -131,14 +108,18 @@ impl Store {
         name: &str,
         initial: impl FnOnce() -> Result<String>,
     ) -> Result<String> {
-        let read = || sqlx::query_scalar("SELECT value FROM settings WHERE name = $1").bind(name);
-        if let Some(value) = read().fetch_optional(&self.readers).await? {
+        if let Some(value) = self.setting_if_any(name).await? {
             return Ok(value);
         }
         let insert = sqlx::query("INSERT INTO settings VALUES ($1, $2) ON CONFLICT DO NOTHING");
         insert.bind(name).bind(initial()?).execute(&self.writer).await?;
         self.flush().await?;
-        Ok(read().fetch_one(&self.readers).await?)
+        self.setting_if_any(name).await?.context("a setting has vanished")
+    }
+
+    pub async fn setting_if_any(&self, name: &str) -> Result<Option<String>> {
+        let query = sqlx::query_scalar("SELECT value FROM settings WHERE name = $1").bind(name);
+        Ok(query.fetch_optional(&self.readers).await?)
     }
 }
 

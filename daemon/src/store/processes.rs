@@ -1,8 +1,9 @@
 //! Processes' records. Their output is in files.
 
 use anyhow::Result;
-use sqlx::SqliteExecutor;
+use sqlx::AnyExecutor;
 
+use super::outage::surely;
 use super::{Paging, ProcessRecord, Store, decode, decode_all};
 use crate::id::Id;
 
@@ -13,7 +14,7 @@ impl Store {
         sandbox: Id,
         record: &ProcessRecord,
     ) -> Result<()> {
-        save(&self.writer, tenant, sandbox, record).await
+        surely(|| save(&self.writer, &self.node, tenant, sandbox, record)).await
     }
 
     pub async fn process(&self, sandbox: Id, id: Id) -> Result<Option<ProcessRecord>> {
@@ -40,15 +41,16 @@ impl Store {
     }
 }
 
-/// An exit, once stored, is never written over.
+/// An exit, once stored, is never written over. Nor is anything of another node's sandbox.
 pub(super) async fn save(
-    db: impl SqliteExecutor<'_>,
+    db: impl AnyExecutor<'_>,
+    node: &str,
     tenant: &str,
     sandbox: Id,
     record: &ProcessRecord,
 ) -> Result<()> {
     sqlx::query(
-        "INSERT INTO processes VALUES ($1, $2, $3, $4, $5)
+        "INSERT INTO processes SELECT $1, $2, id, $4, $5 FROM sandboxes WHERE id = $3 AND node = $6
          ON CONFLICT (id) DO UPDATE SET exited = $4, record = $5 WHERE processes.exited = 0",
     )
     .bind(record.id.to_string())
@@ -56,6 +58,7 @@ pub(super) async fn save(
     .bind(sandbox.to_string())
     .bind(i64::from(record.exit.is_some()))
     .bind(serde_json::to_string(record)?)
+    .bind(node)
     .execute(db)
     .await?;
     Ok(())

@@ -19,7 +19,7 @@ pub struct SandboxRecord {
     pub version: u32,
     pub id: Id,
     pub tenant: String,
-    /// Counts the machines that it has run on.
+    /// Counts the machines that it has run on, and its moves between nodes.
     pub epoch: u32,
     /// Changes when its processes are replaced, by a rollback or a boot from its disk.
     pub generation: Id,
@@ -43,6 +43,16 @@ pub struct SandboxRecord {
     pub paused_for: Option<ViolationKind>,
     /// When it was last resumed. A lifetime quota counts from here, or else from its creation.
     pub running_since: Option<DateTime<Utc>>,
+}
+
+impl SandboxRecord {
+    /// Without all that only a live sandbox needs.
+    pub fn ended_as(mut self, ended: Ended) -> Self {
+        self.settings.env.clear();
+        self.settings.headers.clear();
+        let (state, ended) = (State::Ended, Some(ended));
+        Self { state, ended, machine: None, origin: None, paused_for: None, ..self }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -10,6 +10,7 @@ use chrono::{DateTime, Utc};
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
+use super::outage::surely;
 use super::{Paging, SnapshotRecord, Store, decode, decode_all};
 use crate::id::Id;
 use crate::metrics::label;
@@ -50,6 +51,9 @@ pub struct RunRecord {
     pub artifacts: Vec<RunArtifact>,
     /// Once this is set, only the cleaning up is left.
     pub ending: Option<RunResult>,
+    /// How often it has been started over, because its node was lost.
+    #[serde(default)]
+    pub retries: u32,
 }
 
 /// A sandbox in which some of a run's steps follow one another.
@@ -87,14 +91,18 @@ pub struct WarmEntry {
 impl Store {
     /// Durable while it is queued and once it has ended. In between it need not outlast its VMs.
     pub async fn save_run(&self, record: &RunRecord) -> Result<()> {
+        surely(|| self.write_run(record)).await
+    }
+
+    async fn write_run(&self, record: &RunRecord) -> Result<()> {
         let (id, run) = (record.id.to_string(), &record.run);
         let json = serde_json::to_string(record)?;
         let mut tx = self.writer.begin().await?;
         let sql = if record.revision == 0 {
-            "INSERT INTO runs VALUES ($1, $2, $3, $4, $5, $6, $7)"
+            "INSERT INTO runs VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING"
         } else {
             "UPDATE runs SET node = $3, revision = $4, state = $5, expires_at = $6, record = $7
-             WHERE id = $1 AND tenant = $2 AND revision < $4"
+             WHERE id = $1 AND tenant = $2 AND node = $3 AND revision < $4"
         };
         let write = sqlx::query(sql).bind(&id).bind(&record.tenant).bind(&self.node);
         let write = write.bind(record.revision).bind(label(run.state));
@@ -197,20 +205,17 @@ impl Store {
 
     /// Finds an entry, and notes that it was used now.
     pub async fn use_warm_entry(&self, tenant: &str, digest: &str) -> Result<Option<WarmEntry>> {
-        let sql =
-            "UPDATE run_cache SET used_at = $4 WHERE tenant = $1 AND node = $2 AND digest = $3
-                   RETURNING *";
-        let query = sqlx::query_as(sql).bind(tenant).bind(&self.node).bind(digest);
+        let sql = "UPDATE run_cache SET used_at = $3 WHERE tenant = $1 AND digest = $2 RETURNING *";
+        let query = sqlx::query_as(sql).bind(tenant).bind(digest);
         // All rows, since SQLite commits only once the statement has run to its end.
         let mut rows = query.bind(Utc::now().timestamp_millis()).fetch_all(&self.writer).await?;
         Ok(rows.pop())
     }
 
-    /// This node's entries, for one tenant or for all, the most recently used first.
+    /// The entries for one tenant or for all, the most recently used first.
     pub async fn warm_entries(&self, tenant: Option<&str>) -> Result<Vec<WarmEntry>> {
-        let sql = "SELECT * FROM run_cache WHERE node = $1 AND ($2 = '' OR tenant = $2)
-                   ORDER BY used_at DESC";
-        let query = sqlx::query_as(sql).bind(&self.node).bind(tenant.unwrap_or_default());
+        let sql = "SELECT * FROM run_cache WHERE $1 = '' OR tenant = $1 ORDER BY used_at DESC";
+        let query = sqlx::query_as(sql).bind(tenant.unwrap_or_default());
         Ok(query.fetch_all(&self.readers).await?)
     }
 

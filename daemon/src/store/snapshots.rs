@@ -32,9 +32,10 @@ impl Store {
         change: impl FnOnce(&mut SnapshotRecord),
     ) -> Result<Option<SnapshotRecord>> {
         let mut tx = self.writer.begin().await?;
-        let query =
-            sqlx::query_scalar("SELECT record FROM snapshots WHERE id = $1").bind(id.to_string());
-        let Some(mut record) = query.fetch_optional(&mut *tx).await?.map(decode).transpose()?
+        // A write, so that it locks the row.
+        let sql = "UPDATE snapshots SET protected = protected WHERE id = $1 RETURNING record";
+        let query = sqlx::query_scalar(sql).bind(id.to_string());
+        let Some(mut record) = query.fetch_all(&mut *tx).await?.pop().map(decode).transpose()?
         else {
             return Ok(None);
         };

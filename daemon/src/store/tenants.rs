@@ -12,7 +12,7 @@ use crate::id::Id;
 const OWNED: [&str; 6] =
     ["api_keys", "snapshots", "secrets", "policies", "idempotency_keys", "stored_objects"];
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TenantRecord {
     pub version: u32,
     /// Tells a repeated request from another one for the same name.
@@ -54,6 +54,15 @@ impl Store {
         let query = sqlx::query(sql).bind(&record.name).bind(record.created_at.timestamp_millis());
         query.bind(serde_json::to_string(record)?).execute(&self.writer).await?;
         self.flush().await
+    }
+
+    /// Nodes that start together agree on one record.
+    pub async fn add_default_tenant(&self) -> Result<()> {
+        let record = TenantRecord::new(Id::generate(), super::DEFAULT_TENANT.into());
+        let query = sqlx::query("INSERT INTO tenants VALUES ($1, $2, $3) ON CONFLICT DO NOTHING");
+        let query = query.bind(&record.name).bind(record.created_at.timestamp_millis());
+        query.bind(serde_json::to_string(&record)?).execute(&self.writer).await?;
+        Ok(())
     }
 
     pub async fn all_tenants(&self) -> Result<Vec<TenantRecord>> {

@@ -31,7 +31,18 @@ pub fn sandbox() -> SandboxRecord {
     SandboxRecord { id: Id::generate(), ..record }
 }
 
+/// On a new database of the PostgreSQL server that the variable names, and otherwise on SQLite.
 pub async fn open() -> (Store, tempfile::TempDir) {
+    let Ok(url) = std::env::var("BLASTWALL_TEST_DATABASE_URL") else { return open_sqlite().await };
+    let (mut url, name): (Url, _) = (url.parse().unwrap(), format!("test_{}", Id::generate()));
+    let mut server = open::connect(&url).await.unwrap();
+    sqlx::query(&format!("CREATE DATABASE {name}")).execute(&mut server).await.unwrap();
+    url.set_path(&name);
+    let store = Store::postgres(&url, "node", 4, std::time::Duration::from_secs(60)).await;
+    (store.unwrap(), tempfile::tempdir().unwrap())
+}
+
+pub async fn open_sqlite() -> (Store, tempfile::TempDir) {
     let dir = tempfile::tempdir().unwrap();
     (Store::open(dir.path(), "node").await.unwrap(), dir)
 }

@@ -75,6 +75,9 @@ impl Store {
              ON CONFLICT (tenant, hour, chain) DO UPDATE SET {}",
             sums.join(", ")
         );
+        // In order, so that two nodes never wait for each other.
+        let mut hours = Vec::from_iter(hours);
+        hours.sort_by_key(|((account, hour), _)| (&account.tenant, *hour, &account.chain));
         let mut tx = self.writer.begin().await?;
         for ((account, hour), used) in hours {
             let add = sqlx::query(&sql).bind(&account.tenant).bind(&account.chain).bind(hour);
@@ -90,9 +93,7 @@ impl Store {
     }
 
     pub async fn metered_until_ms(&self) -> Result<Option<i64>> {
-        let query = sqlx::query_scalar("SELECT value FROM settings WHERE name = $1");
-        let mark: Option<String> =
-            query.bind(self.usage_mark()).fetch_optional(&self.readers).await?;
+        let mark = self.setting_if_any(&self.usage_mark()).await?;
         Ok(mark.and_then(|mark| mark.parse().ok()))
     }
 

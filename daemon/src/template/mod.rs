@@ -5,6 +5,7 @@
 //! blobs that they came from, so none of them notices.
 
 mod built_in;
+mod shared;
 mod snapshots;
 pub mod startup;
 
@@ -14,12 +15,14 @@ pub use snapshots::Variant;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use anyhow::Context;
 use blastwall_protocol::rest::{ImageConfig, TemplateState};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use crate::bucket::Bucket;
 use crate::id;
 use crate::machine::Machines;
 use crate::snapshot::{Blob, Commands, GuestImage, Pin, TemplateInfo};
@@ -40,6 +43,8 @@ pub enum Fault {
 pub struct Templates {
     machines: Arc<Machines>,
     store: Store,
+    /// `None` on a single host.
+    bucket: Option<Arc<Bucket>>,
     /// The certificates that guests trust, on top of their image's.
     pub trusted_pem: String,
     default_disk_mib: u32,
@@ -69,6 +74,8 @@ pub struct Template {
     retired: AtomicBool,
     /// It has a snapshot that its tenant has not been charged for.
     pub grown: AtomicBool,
+    /// When it was last looked up.
+    used: Mutex<Instant>,
     _pin: Pin,
 }
 
@@ -96,6 +103,7 @@ impl Templates {
     pub async fn open(
         machines: Arc<Machines>,
         store: Store,
+        bucket: Option<Arc<Bucket>>,
         base: GuestImage,
         trusted_pem: String,
         config: &crate::config::Config,
@@ -103,6 +111,7 @@ impl Templates {
         let this = Self {
             machines,
             store,
+            bucket,
             trusted_pem,
             default_disk_mib: config.defaults.disk_mib,
             base,
@@ -111,14 +120,16 @@ impl Templates {
             changed: watch::Sender::new(()),
         };
         this.install(this.built_in(&built_in::FIRST, this.base.root.clone()));
-        for record in this.store.templates_on_node(&[TemplateState::Ready]).await? {
-            this.install(this.assemble(&record)?);
+        if this.bucket.is_none() {
+            for record in this.store.templates_on_node(&[TemplateState::Ready]).await? {
+                this.install(this.assemble(&record)?);
+            }
         }
         for id in this.store.snapshotted_templates().await? {
             let template = this.index.lock().by_id.get(&id).and_then(Weak::upgrade);
             match template {
                 Some(it) => this.store.forget_template_snapshots(&id, &it.lineage.digest).await?,
-                None if this.is_unprepared(&id) => {}
+                None if this.is_unprepared(&id) || this.bucket.is_some() => {}
                 None => this.store.forget_template_snapshots(&id, "").await?,
             }
         }
@@ -169,6 +180,7 @@ impl Templates {
             snapshots: Mutex::default(),
             retired: AtomicBool::new(false),
             grown: AtomicBool::new(false),
+            used: Mutex::new(Instant::now()),
         })
     }
 
@@ -197,10 +209,11 @@ impl Templates {
         let index = self.index.lock();
         let named = index.named.get(&(tenant.into(), reference.into())).cloned();
         let template = named.or_else(|| index.by_id.get(reference)?.upgrade())?;
+        *template.used.lock() = Instant::now();
         (template.lineage.tenant == tenant).then_some(template)
     }
 
-    /// As `get`, but a built-in template's image is built if need be.
+    /// As `get`, but a built-in template's image is built, and another node's template fetched, if need be.
     pub async fn find(
         self: &Arc<Self>,
         tenant: &str,
@@ -209,6 +222,10 @@ impl Templates {
         if let Some(built_in) = BuiltIn::named(reference).filter(|_| self.is_unprepared(reference))
         {
             self.prepare(built_in).await?;
+        } else if let Some(bucket) =
+            self.bucket.as_ref().filter(|_| BuiltIn::named(reference).is_none())
+        {
+            self.fetch(bucket, tenant, reference).await?;
         }
         Ok(self.get(tenant, reference))
     }

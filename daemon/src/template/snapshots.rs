@@ -14,7 +14,7 @@ use super::{BuiltIn, Fault, Template, Templates};
 use crate::config::{MIN_DISK_MIB, Shape};
 use crate::machine::{Boot, Capture, Disk, Keep, Machine, Restore};
 use crate::metrics::METRICS;
-use crate::snapshot::{Manifest, Pinned};
+use crate::snapshot::Pinned;
 
 /// By shape and size of disk.
 pub(super) type Cells = Mutex<HashMap<(Shape, u32), Arc<OnceCell<Pinned>>>>;
@@ -107,9 +107,7 @@ impl Templates {
         let Variant { template, shape: Shape { vcpus, memory_mib }, disk_mib } = variant;
         let (blobs, name) = (&self.machines.blobs, &template.info.name);
         let size = format!("{vcpus}x{memory_mib}x{disk_mib}");
-        let stored = self.store.template_snapshot(&template.lineage, &size).await?;
-        let stored = stored.map(|stored| Manifest { template: template.info.clone(), ..stored });
-        let whole = stored.map(|stored| blobs.hold(stored)).filter(|stored| {
+        let whole = self.stored_snapshot(template, &size).await?.filter(|stored| {
             let verified = blobs.verify(stored.blobs());
             verified.inspect_err(|damage| tracing::warn!("rebuilding a snapshot: {damage}")).is_ok()
         });
@@ -125,6 +123,7 @@ impl Templates {
             }
         };
         self.store.save_template_snapshot(&template.lineage, &size, &snapshot).await?;
+        self.share_snapshot(snapshot.clone());
         template.grown.store(true, Ordering::SeqCst);
         if template.retired.load(Ordering::SeqCst) {
             self.retire(template).await?;

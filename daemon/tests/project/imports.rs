@@ -13,8 +13,8 @@ const LAYERS: &[&[&str]] = &[
     &["journal", "pool"],
     &["audit", "template"],
     &["machine"],
-    &["vmm"],
-    &["helper", "telemetry", "trust", "webhook"],
+    &["cluster", "vmm"],
+    &["bucket", "helper", "telemetry", "trust", "webhook"],
     &["net", "store"],
     // These two share types: a manifest names its host, and the host's images are blobs.
     &["host", "snapshot"],

@@ -114,6 +114,7 @@ async fn list_audit(
     mut query: Query,
 ) -> Result<Response> {
     let whose = Whose::read(&api, &caller, &mut query)?;
+    api.service.audit.settle().await.map_err(Error::from)?;
     let since = time(&mut query, "since")?;
     let mut filter = stretch(whose, since, time(&mut query, "until")?);
     for name in query.repeated("type")?.iter().flat_map(|names| names.split(',')) {
@@ -172,6 +173,7 @@ async fn export_audit(
     mut query: Query,
 ) -> Result<Response> {
     let whose = Whose::read(&api, &caller, &mut query)?;
+    api.service.audit.settle().await.map_err(Error::from)?;
     let filter = stretch(whose, time(&mut query, "since")?, time(&mut query, "until")?);
     query.finish()?;
     Ok(ndjson::respond_as_is(stream(&api, &caller, filter, false)?))

@@ -2,7 +2,7 @@
 //! through pauses and restarts, and stops working when its key does.
 
 use axum::extract::{Request, State};
-use axum::http::{HeaderValue, Method, StatusCode};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
@@ -60,6 +60,10 @@ pub async fn by_key(State(api): State<Shared>, request: Request, next: Next) -> 
     Ok(auth::run_as(&api, caller, request, next).await)
 }
 
+pub fn key_in(service: &Service, headers: &HeaderMap) -> Option<Caller> {
+    key_holder(service, headers.get(KEY_HEADER)?)
+}
+
 /// Some SDKs insist on their own prefix, so a key may have that in place of ours.
 pub fn key_holder(service: &Service, key: &HeaderValue) -> Option<Caller> {
     let key = key.to_str().ok()?.trim();
@@ -104,8 +108,25 @@ pub fn unended(sandbox: rest::Sandbox) -> Result<rest::Sandbox, Error> {
     sandbox.ended.clone().map_or(Ok(sandbox), |ended| Err(Error::Ended(ended)))
 }
 
+/// The sandbox of this node's that a URL with this query was signed for, even if that has expired.
+pub async fn signed_for(api: &Shared, query: &str, writes: bool) -> Option<String> {
+    search(api, Query::parse(query), writes).await.ok().map(|(_, id, _)| id)
+}
+
+async fn by_signature(api: &Shared, query: Query, writes: bool) -> Result<(Caller, String)> {
+    let (caller, id, expiry) = search(api, query, writes).await?;
+    if expiry.is_some_and(|time| time < chrono::Utc::now().timestamp()) {
+        return Err(refuse("signature is already expired"));
+    }
+    Ok((caller, id))
+}
+
 /// A signed URL names no sandbox, so each token that was given out is tried.
-async fn by_signature(api: &Shared, mut query: Query, writes: bool) -> Result<(Caller, String)> {
+async fn search(
+    api: &Shared,
+    mut query: Query,
+    writes: bool,
+) -> Result<(Caller, String, Option<i64>)> {
     let signature: String =
         query.optional("signature")?.ok_or_else(|| refuse("the request has no signature"))?;
     let expiry: Option<i64> = query.optional("signature_expiration")?;
@@ -133,9 +154,7 @@ async fn by_signature(api: &Shared, mut query: Query, writes: bool) -> Result<(C
     };
     let found = tokio::task::spawn_blocking(search).await;
     let found = found.map_err(|error| Error::Internal(error.into()))?;
-    let found = found.ok_or_else(|| refuse("the signature is not valid"))?;
-    if expiry.is_some_and(|time| time < chrono::Utc::now().timestamp()) {
-        return Err(refuse("signature is already expired"));
-    }
-    Ok(found)
+    found
+        .map(|(caller, id)| (caller, id, expiry))
+        .ok_or_else(|| refuse("the signature is not valid"))
 }

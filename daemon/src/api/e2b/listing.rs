@@ -40,7 +40,7 @@ pub async fn inspect(
     Extension(caller): Extension<Caller>,
     Path(id): Path<String>,
 ) -> Result<Json<Value>> {
-    Ok(Json(view::detail(&api, &unended(api.service.inspect(&caller, &id).await?)?)))
+    Ok(Json(view::detail(&api, &caller, &unended(api.service.inspect(&caller, &id).await?)?).await))
 }
 
 pub async fn list(
@@ -88,7 +88,11 @@ pub async fn list(
         found.reverse();
     }
     let next = (found.len() > limit).then(|| found[limit - 1].id.clone());
-    Ok(paged(found.iter().take(limit).map(|sandbox| view::detail(&api, sandbox)).collect(), next))
+    let mut items = Vec::new();
+    for sandbox in found.iter().take(limit) {
+        items.push(view::detail(&api, &caller, sandbox).await);
+    }
+    Ok(paged(items, next))
 }
 
 fn states(names: String) -> Result<Vec<rest::State>> {

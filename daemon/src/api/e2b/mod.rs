@@ -17,6 +17,7 @@ mod snapshots;
 mod templates;
 mod view;
 
+pub use access::{key_in, signed_for};
 pub use ports::visit;
 
 use std::collections::BTreeMap;
@@ -34,7 +35,7 @@ use super::problem::{Problem, Result};
 use super::{Shared, audit, connections};
 use crate::sandbox::excerpt;
 
-const SANDBOX_HEADER: &str = "e2b-sandbox-id";
+pub const SANDBOX_HEADER: &str = "e2b-sandbox-id";
 const PORT_HEADER: &str = "e2b-sandbox-port";
 const ENVD_PORT: u16 = 49983;
 

@@ -5,7 +5,7 @@ use chrono::{TimeDelta, Utc};
 use serde_json::{Value, json};
 
 use super::access::{Grant, token};
-use super::notes::{NETWORK, Note, is_paused};
+use super::notes::{NETWORK, NOTE, Note, is_paused};
 use crate::api::Api;
 use crate::limits;
 use crate::sandbox::Caller;
@@ -28,8 +28,9 @@ pub fn connection(api: &Api, caller: &Caller, sandbox: &Sandbox) -> Value {
     fields
 }
 
-pub fn detail(api: &Api, sandbox: &Sandbox) -> Value {
-    let (note, paused) = (Note::of(&api.service, &sandbox.id), is_paused(sandbox));
+pub async fn detail(api: &Api, caller: &Caller, sandbox: &Sandbox) -> Value {
+    let notes = api.service.notes(caller, &sandbox.id).await.unwrap_or_default();
+    let (note, paused) = (Note::parse(notes.get(NOTE).map(String::as_str)), is_paused(sandbox));
     let without_deadline = if paused { 0 } else { limits::SECONDS as i64 };
     let on_timeout = if sandbox.on_expiry == OnExpiry::Pause { "pause" } else { "kill" };
     let egress = &sandbox.policy.egress;
@@ -48,8 +49,7 @@ pub fn detail(api: &Api, sandbox: &Sandbox) -> Value {
     for (name, value) in details.as_object().into_iter().flatten() {
         fields[name] = value.clone();
     }
-    let network = sandbox.id.parse().ok().and_then(|id| api.service.note(id, NETWORK));
-    fields["network"] = network.and_then(|text| text.parse().ok()).unwrap_or(json!({}));
+    fields["network"] = notes.get(NETWORK).and_then(|text| text.parse().ok()).unwrap_or(json!({}));
     fields
 }
 

@@ -75,6 +75,10 @@ impl Line {
         Self { total, held: Amount::default(), holders, lanes, passers }
     }
 
+    pub fn held(&self) -> Amount {
+        self.held
+    }
+
     pub fn lack(&self, amount: Amount) -> Option<Lack> {
         self.held.plus(amount).exceeds(self.total)
     }

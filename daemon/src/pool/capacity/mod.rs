@@ -20,6 +20,7 @@ use self::gauge::{Gauge, Space};
 use self::line::{Amount, Lack, Line, Ticket};
 use crate::config::{self, Config};
 use crate::metrics::METRICS;
+use crate::store::Vacancy;
 
 /// Nothing starts with less than this above the reserve, or it would be paused again at once.
 const HEADROOM_MIB: u64 = 128;
@@ -160,6 +161,24 @@ impl Capacity {
         let free = (self.free)();
         self.change(free, |_| {});
         self.pressure(free)
+    }
+
+    /// Has no free place while anything waits, or nothing may start.
+    pub fn vacancy(&self) -> Vacancy {
+        let (free, queue) = ((self.free)(), self.queue.lock());
+        let (total, held) = (self.total, queue.line.held());
+        let is_open = queue.waiting.is_empty() && self.allows_a_start(free);
+        Vacancy {
+            running_sandboxes: held.sandboxes,
+            free_sandboxes: if is_open {
+                total.sandboxes.saturating_sub(held.sandboxes)
+            } else {
+                0
+            },
+            memory_mib: total.memory_mib,
+            free_memory_mib: total.memory_mib.saturating_sub(held.memory_mib),
+            ..Vacancy::default()
+        }
     }
 
     /// For work that fills the disk without being a sandbox.

@@ -149,6 +149,11 @@ impl Case {
             let mut response = tokio::select! {
                 biased;
                 () = ended => break (ApprovalState::Withdrawn, "the sandbox has ended"),
+                // Its new node takes up the record.
+                () = sandbox.left.cancelled() => {
+                    let why = "the sandbox has moved to another node".into();
+                    return drop(self.folder.ruling.send_replace(Some(Ruling::Denied { why })));
+                }
                 () = deadline::reached(Some(approval.expires_at)) => {
                     break (ApprovalState::Expired, "nobody approved it in time");
                 }

@@ -82,7 +82,7 @@ impl Service {
         check_comment("reason", &reason)?;
         self.compile(&policy)?;
         let found = self.control(caller, id).await?;
-        let reserved = self.reserve(caller, once, 1).await?;
+        let reserved = self.reserve_here(caller, once, 1).await?;
         if let Some(first) = self.store.approval(&caller.tenant, reserved.ids[0]).await? {
             return Ok(first.approval);
         }

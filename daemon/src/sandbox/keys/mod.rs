@@ -25,7 +25,11 @@ const FOR_ONE_SANDBOX: [Scope; 6] =
 impl Service {
     /// `admin_key` is not stored, so deleting `admin.key` and restarting rotates it.
     pub async fn load_keys(self: &Arc<Self>, admin_key: &str) -> anyhow::Result<()> {
+        let loading = self.feed.hold().await?;
         self.keys.load(admin_key, self.store.all_keys().await?);
+        drop(loading);
+        // Or the key of a tenant that another node has just made would look spent.
+        self.catch_up().await?;
         self.keys.revoke(self.keys.spent());
         let this = self.clone();
         tokio::spawn(async move {
@@ -68,6 +72,7 @@ impl Service {
                 this.delete_keys(vec![record.id], &[]).await.ok();
                 return Err(stored.map_or_else(Error::from, |()| Error::KeyRevoked));
             }
+            this.spread().await;
             Ok(rest::Key { key: Some(key), ..show(record) })
         })
         .await
@@ -90,9 +95,9 @@ impl Service {
         secrets.iter().try_for_each(|name| check::name("secrets", name))?;
         holder.ceilings = self.key_ceilings(maker, policy)?.into();
         if let Some(id) = sandbox_id {
-            let found = self.find(&holder, &id).await?;
-            holder.need_ceilings_in(&found.settings().ceilings)?;
-            holder.sandbox = Some(found.id());
+            let found = self.record_of(&holder, &id).await?;
+            holder.need_ceilings_in(&found.settings.ceilings)?;
+            holder.sandbox = Some(found.id);
         }
         let record = KeyRecord {
             version: RECORD_VERSION,
@@ -166,7 +171,9 @@ impl Service {
         let this = self.clone();
         self.detach(async move {
             let adopted = if keep_children { this.keys.disown(record.id) } else { Vec::new() };
-            Ok(this.delete_keys(vec![record.id], &adopted).await?)
+            this.delete_keys(vec![record.id], &adopted).await?;
+            this.spread().await;
+            Ok(())
         })
         .await
     }

@@ -100,8 +100,19 @@ impl Keys {
     pub(super) fn load(&self, admin_key: &str, records: Vec<KeyRecord>) {
         let mut table = self.table.write();
         table.admin_hash = sha256(admin_key.as_bytes());
-        for record in records {
-            table.insert(weight(&record), record);
+        records.into_iter().for_each(|record| table.put(record));
+    }
+
+    /// For a key that another node has made, given another maker, or revoked.
+    pub(in crate::sandbox) fn take_up(&self, id: Id, record: Option<KeyRecord>) {
+        match record {
+            Some(record) => self.table.write().put(record),
+            // The keys that it made have changes of their own.
+            None => {
+                let mut table = self.table.write();
+                table.by_id.get(&id).inspect(|held| held.revoked.cancel());
+                table.remove(id);
+            }
         }
     }
 
@@ -180,6 +191,20 @@ impl Table {
     fn has_maker(&self, record: &KeyRecord) -> bool {
         let works = |id| self.by_id.get(&id).is_some_and(|maker| !maker.revoked.is_cancelled());
         record.made_by.is_none_or(works)
+    }
+
+    /// Of a key that is here already, only the maker can differ.
+    fn put(&mut self, record: KeyRecord) {
+        let Some(held) = self.by_id.get_mut(&record.id) else {
+            return drop(self.insert(weight(&record), record));
+        };
+        let before = std::mem::replace(&mut held.record.made_by, record.made_by);
+        if let Some(siblings) = before.and_then(|maker| self.children.get_mut(&maker)) {
+            siblings.remove(&record.id);
+        }
+        if let Some(maker) = record.made_by {
+            self.children.entry(maker).or_default().insert(record.id);
+        }
     }
 
     fn insert(&mut self, weight: usize, record: KeyRecord) -> CancellationToken {

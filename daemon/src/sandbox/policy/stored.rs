@@ -47,7 +47,7 @@ impl Service {
         refuse_built_in(name)?;
         self.compile(&policy)?;
         self.authorise(caller, &policy, &Policy::default())?;
-        let (this, turn) = (self.clone(), self.turn_for("policies", &caller.tenant).await);
+        let (this, turn) = (self.clone(), self.exclusive("policies", &caller.tenant).await?);
         caller.check()?;
         match (self.store.policy(&caller.tenant, name).await?, new) {
             (Some(first), Some(id)) if first.id == id => return Ok(show(first)),

@@ -70,6 +70,7 @@ impl Pump {
         };
         let (mut exit, channel) = tokio::select! {
             biased;
+            () = sandbox.left.cancelled() => return,
             () = era.over.cancelled() => (cut_off(&process.record(), era.why.get().cloned().unwrap_or_default()), None),
             ending = self.follow() => ending,
             never = on_the_side => never,

@@ -6,11 +6,12 @@ use anyhow::Context;
 use blastwall_protocol::rest::{self, Chunk, OutputEvent, StreamName};
 use futures::{Stream, StreamExt, stream};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use super::log::Piece;
 use super::{Process, State};
 use crate::id::Id;
-use crate::sandbox::{Hold, Result, view};
+use crate::sandbox::{Error, Hold, Result, view};
 
 const CHUNK_BYTES: u64 = 128 * 1024;
 
@@ -24,10 +25,12 @@ pub struct Reader {
     stop_at: Option<[u64; 2]>,
     /// Set for a client that is waiting for the result, and so keeps the sandbox awake.
     pub(super) hold: Option<Hold>,
+    /// Cancelled when its sandbox has moved, and the logs here go.
+    left: CancellationToken,
 }
 
 impl Reader {
-    pub(super) fn new(process: Arc<Process>, offsets: [u64; 2]) -> Self {
+    pub(super) fn new(process: Arc<Process>, offsets: [u64; 2], left: CancellationToken) -> Self {
         let mut key = 0;
         process.state.send_if_modified(|state| {
             state.next_reader += 1;
@@ -43,6 +46,7 @@ impl Reader {
             first: 0,
             stop_at: None,
             hold: None,
+            left,
         }
     }
 
@@ -95,7 +99,7 @@ impl Reader {
                     return Ok(OutputEvent::Exit(exit.clone()));
                 }
             }
-            self.changes.changed().await.ok();
+            self.left.run_until_cancelled(self.changes.changed()).await.ok_or(Error::Moved)?.ok();
         };
         let offset = self.offsets[stream];
         let gap = |to| {
@@ -108,6 +112,7 @@ impl Reader {
                 let count = held.min(CHUNK_BYTES);
                 let data = tokio::task::spawn_blocking(move || spot.read(count as usize)).await;
                 match data.map_err(anyhow::Error::from)? {
+                    Err(_) if self.left.is_cancelled() => return Err(Error::Moved),
                     // It has just made way for newer output.
                     Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
                         gap(offset + held)

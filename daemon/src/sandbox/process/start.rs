@@ -15,7 +15,7 @@ use crate::sandbox::handle::Sandbox;
 use crate::sandbox::policy::{Cleared, paths};
 use crate::sandbox::service::Found;
 use crate::sandbox::{Caller, Error, Idempotency, Result, Scope, Service, check, view};
-use crate::store::{Paging, PendingInput, ProcessRecord, RECORD_VERSION};
+use crate::store::{Owned, Paging, PendingInput, ProcessRecord, RECORD_VERSION};
 
 impl Service {
     /// Starts a process, and gives a reader that is attached from its first byte.
@@ -29,12 +29,12 @@ impl Service {
         caller.need(Scope::Use)?;
         let program = validate(&request)?;
         let found = self.control(caller, id).await?;
-        let reserved = self.reserve(caller, once, 1).await?;
+        let reserved = self.reserve_here(caller, once, 1).await?;
         let process_id = reserved.ids[0];
         if reserved.repeated
             && let Some(process) = self.process_in(&found, process_id).await?
         {
-            return Ok(Reader::new(process, [0, 0]));
+            return Ok(Reader::new(process, [0, 0], found.left()));
         }
         let (this, sandbox) = (self.clone(), found.live()?);
         let cleared = sandbox.clear(&request).await?;
@@ -102,7 +102,7 @@ impl Service {
         self.store.save_process(&sandbox.tenant, sandbox.id, &record).await?;
         sandbox.journal.record(event);
         let process = Process::new(record, &sandbox.dir);
-        let mut reader = Reader::new(process.clone(), [0, 0]);
+        let mut reader = Reader::new(process.clone(), [0, 0], sandbox.left.clone());
         reader.hold = Some(sandbox.activity.hold());
         table::follow(
             self,
@@ -163,7 +163,7 @@ impl Service {
         caller.need_within(Scope::Read)?;
         let (found, process) = self.find_process(caller, id, process).await?;
         caller.need_ceilings_in(&found.settings().ceilings)?;
-        Ok(Reader::new(process, offsets))
+        Ok(Reader::new(process, offsets, found.left()))
     }
 
     pub async fn inspect_process(
@@ -225,8 +225,14 @@ impl Service {
                 None
             });
         }
-        let process = Process::load(record, &self.dir.join(found.id().to_string()))
-            .map_err(anyhow::Error::from)?;
+        let dir = self.directory(found.id());
+        if matches!(found, Found::Ended(_)) {
+            self.pull_ended(Owned::Sandbox, found.id(), dir.clone()).await?;
+        }
+        let process = Process::load(record, &dir).map_err(anyhow::Error::from)?;
+        if found.left().is_cancelled() {
+            return Err(Error::Moved);
+        }
         process.change(|record| {
             // The daemon was killed between its guest's going and the recording of that.
             let unrecorded = cut_off(record, "the sandbox ended or was rolled back".into());

@@ -1,9 +1,6 @@
 //! A sandbox's unfinished processes.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::{self, File};
-use std::io;
-use std::path::Path;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
@@ -16,6 +13,7 @@ use super::retention::Retention;
 use crate::id::Id;
 use crate::sandbox::Service;
 use crate::sandbox::handle::Sandbox;
+use crate::snapshot::archive::sync_tree;
 use crate::store::ProcessRecord;
 
 type Seen = Mutex<BTreeMap<Id, ProcessRecord>>;
@@ -160,15 +158,4 @@ pub async fn flush(service: &Service, sandbox: &Sandbox) -> anyhow::Result<()> {
     }
     let dir = sandbox.dir.clone();
     Ok(tokio::task::spawn_blocking(move || sync_tree(&dir)).await??)
-}
-
-fn sync_tree(path: &Path) -> io::Result<()> {
-    let file = match File::open(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-        file => file?,
-    };
-    if file.metadata()?.is_dir() {
-        fs::read_dir(path)?.try_for_each(|entry| sync_tree(&entry?.path()))?;
-    }
-    file.sync_all()
 }

@@ -7,12 +7,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use blastwall_protocol::rest::{Quota, QuotaUse};
+use blastwall_protocol::rest::Quota;
 use tokio::sync::{Semaphore, watch};
 
 use crate::config::Shape;
 use crate::id::Id;
 use crate::sandbox::{Error, Result};
+use crate::store::Tally;
 
 const MIB: u64 = 1 << 20;
 
@@ -49,15 +50,8 @@ impl Meter {
         self.book.send_modify(|book| book.quota = quota);
     }
 
-    pub fn used(&self) -> QuotaUse {
-        let book = self.book.borrow();
-        QuotaUse {
-            sandboxes: book.running.len() as u64,
-            vcpus: book.vcpus,
-            memory_mib: book.memory_mib,
-            storage_mib: book.stored_bytes.div_ceil(MIB),
-            open_requests: 0,
-        }
+    pub fn tally(&self) -> Tally {
+        self.book.borrow().tally()
     }
 
     /// Does not wait for what would not fit even alone.
@@ -81,7 +75,7 @@ impl Meter {
     fn try_take(&self, sandbox: Id, shape: Shape) -> Result<Share> {
         self.change(|book| {
             if !book.running.contains_key(&sandbox) {
-                book.fits(shape)?;
+                fits(&book.quota, &book.tally(), shape)?;
             }
             book.enter(sandbox, shape);
             Ok::<_, Error>(())
@@ -100,7 +94,7 @@ impl Meter {
         self.change(|book| {
             let before = book.stored.get(&object).copied().unwrap_or(0);
             if bytes > before {
-                book.holds(bytes - before)?;
+                holds(&book.quota, &book.tally(), bytes - before)?;
             }
             book.store(object, bytes);
             Ok(before)
@@ -110,21 +104,6 @@ impl Meter {
     /// As `charge`, whatever the quota. No bytes release the object.
     pub fn record(&self, object: Id, bytes: u64) {
         self.change(|book| book.store(object, bytes));
-    }
-
-    /// Whether this many more bytes would fit now.
-    pub fn holds(&self, more: u64) -> Result<()> {
-        self.book.borrow().holds(more)
-    }
-
-    pub fn stored_bytes(&self) -> u64 {
-        self.book.borrow().stored_bytes
-    }
-
-    /// `None` without a quota.
-    pub fn bytes_left(&self) -> Option<u64> {
-        let book = self.book.borrow();
-        book.quota.storage_mib.map(|mib| mib.saturating_mul(MIB).saturating_sub(book.stored_bytes))
     }
 
     /// For a change that gives no waiter a chance.
@@ -138,35 +117,37 @@ impl Meter {
     }
 }
 
-impl Book {
-    fn fits(&self, shape: Shape) -> Result<()> {
-        let mut in_use = None;
-        for (name, most, used, more) in [
-            ("sandboxes", self.quota.sandboxes, self.running.len() as u64, 1),
-            ("vcpus", self.quota.vcpus, self.vcpus, shape.vcpus.into()),
-            ("memory_mib", self.quota.memory_mib, self.memory_mib, shape.memory_mib.into()),
-        ] {
-            let Some(most) = most.filter(|most| used + more > *most) else { continue };
-            let refusal = exceeded(name, most, used, more);
-            if more > most {
-                return Err(Error::Quota(refusal));
-            }
-            in_use.get_or_insert(refusal);
+/// Whether one more sandbox fits beside those of `tally`.
+pub fn fits(quota: &Quota, tally: &Tally, shape: Shape) -> Result<()> {
+    let mut in_use = None;
+    for (name, most, used, more) in [
+        ("sandboxes", quota.sandboxes, tally.sandboxes, 1),
+        ("vcpus", quota.vcpus, tally.vcpus, shape.vcpus.into()),
+        ("memory_mib", quota.memory_mib, tally.memory_mib, shape.memory_mib.into()),
+    ] {
+        let Some(most) = most.filter(|most| used + more > *most) else { continue };
+        let refusal = exceeded(name, most, used, more);
+        if more > most {
+            return Err(Error::Quota(refusal));
         }
-        in_use.map_or(Ok(()), |refusal| Err(Error::QuotaInUse(refusal)))
+        in_use.get_or_insert(refusal);
     }
+    in_use.map_or(Ok(()), |refusal| Err(Error::QuotaInUse(refusal)))
+}
 
-    fn holds(&self, more: u64) -> Result<()> {
-        let total = self.stored_bytes.saturating_add(more);
-        match self.quota.storage_mib.filter(|most| total > most.saturating_mul(MIB)) {
-            Some(most) => Err(Error::Quota(exceeded(
-                "storage_mib",
-                most,
-                self.stored_bytes.div_ceil(MIB),
-                more.div_ceil(MIB),
-            ))),
-            None => Ok(()),
-        }
+/// Whether so many more bytes fit.
+pub fn holds(quota: &Quota, tally: &Tally, more: u64) -> Result<()> {
+    let (total, used) = (tally.stored_bytes.saturating_add(more), tally.stored_bytes.div_ceil(MIB));
+    match quota.storage_mib.filter(|most| total > most.saturating_mul(MIB)) {
+        Some(most) => Err(Error::Quota(exceeded("storage_mib", most, used, more.div_ceil(MIB)))),
+        None => Ok(()),
+    }
+}
+
+impl Book {
+    fn tally(&self) -> Tally {
+        let Self { vcpus, memory_mib, stored_bytes, .. } = *self;
+        Tally { sandboxes: self.running.len() as u64, vcpus, memory_mib, stored_bytes }
     }
 
     fn enter(&mut self, sandbox: Id, shape: Shape) {
@@ -233,7 +214,7 @@ mod tests {
         let freed = async { drop(second) };
         let (queued, ()) = tokio::join!(biased; meter.take(Id::generate(), SMALL, WAIT), freed);
         drop(queued.unwrap());
-        assert_eq!(meter.used(), QuotaUse::default());
+        assert_eq!(meter.tally(), Tally::default());
     }
 
     #[test]
@@ -254,6 +235,6 @@ mod tests {
         assert_eq!(meter.charge(charged, MIB).unwrap(), 2 * MIB);
         meter.charge(charged, MIB + 1).unwrap_err();
         meter.record(forced, 0);
-        assert_eq!(meter.bytes_left(), Some(MIB));
+        assert_eq!(meter.tally().stored_bytes, MIB);
     }
 }

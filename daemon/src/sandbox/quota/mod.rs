@@ -1,6 +1,7 @@
 //! Admission: a sandbox needs a share of its tenant's quota, and then room on the host.
 
 mod meter;
+mod shared;
 mod slots;
 mod storage;
 
@@ -15,6 +16,7 @@ use tokio::time::Instant;
 use self::meter::Share;
 use super::tenants::Tenant;
 use super::{Error, Result, Service, check};
+use crate::cluster::Held;
 use crate::config::Shape;
 use crate::id::Id;
 use crate::store::{DEFAULT_TENANT, SandboxRecord};
@@ -24,6 +26,18 @@ use crate::{limits, pool};
 pub struct Room {
     _share: Share,
     _host: pool::Room,
+    shared: Option<Held>,
+}
+
+impl Room {
+    /// As dropping it, but other nodes can use its share once this returns.
+    pub async fn release(mut self) {
+        let shared = self.shared.take();
+        drop(self);
+        if let Some(shared) = shared {
+            shared.release().await;
+        }
+    }
 }
 
 /// How long to queue. The time spent on the quota counts towards both.
@@ -56,11 +70,27 @@ impl Service {
         if self.closing.is_cancelled() {
             return Err(Error::ShuttingDown);
         }
+        // Asking the database is not queueing, so the first try comes before the queue.
+        let first = match self.share_in_cluster(tenant, (sandbox, shape), Duration::ZERO).await {
+            Err(Error::QuotaInUse(_)) if !wait.quota.is_zero() => None,
+            first => Some(first?),
+        };
         let mut room = std::pin::pin!(async {
-            let _share = tenant.meter.take(sandbox, shape, wait.quota).await?;
+            let shared = match first {
+                Some(shared) => shared,
+                None => self.share_in_cluster(tenant, (sandbox, shape), wait.quota).await?,
+            };
+            let _share = match shared {
+                Some(_) => tenant.meter.occupy(sandbox, shape),
+                None => tenant.meter.take(sandbox, shape, wait.quota).await?,
+            };
             let left = wait.host.saturating_sub(Duration::from_secs(began.elapsed().as_secs()));
             let size = pool::Size { memory_mib: shape.memory_mib, disk_mib };
-            Ok(Room { _share, _host: self.pool.capacity.admit(&tenant.name, size, left).await? })
+            Ok(Room {
+                _share,
+                shared,
+                _host: self.pool.capacity.admit(&tenant.name, size, left).await?,
+            })
         });
         if let Some(outcome) = room.as_mut().now_or_never() {
             return outcome;
@@ -90,7 +120,7 @@ impl Service {
         let (tenant, wait) = (self.tenants.get(tenant)?, self.wait(Some(limits::WAIT_SECONDS))?);
         let size = (shape, self.config.defaults.disk_mib);
         let mut room = std::pin::pin!(self.admit(&tenant, build, size, wait));
-        if let Some(outcome) = room.as_mut().now_or_never() {
+        if let Ok(outcome) = tokio::time::timeout(Duration::from_millis(250), room.as_mut()).await {
             return outcome;
         }
         on_wait();
@@ -110,6 +140,7 @@ impl Service {
     pub(super) fn occupy(&self, tenant: &Tenant, record: &SandboxRecord) -> Room {
         let _share = tenant.meter.occupy(record.id, record.shape);
         let size = pool::Size { memory_mib: record.shape.memory_mib, disk_mib: record.disk_mib };
-        Room { _share, _host: self.pool.capacity.occupy(size) }
+        let shared = self.cluster.as_ref().map(|cluster| cluster.hold(record.id, async { true }));
+        Room { _share, shared, _host: self.pool.capacity.occupy(size) }
     }
 }

@@ -50,7 +50,7 @@ impl Service {
         };
         self.destinations(&record)?;
         self.seal(&mut record, &value)?;
-        let (this, turn) = (self.clone(), self.turn_for("secrets", &caller.tenant).await);
+        let (this, turn) = (self.clone(), self.exclusive("secrets", &caller.tenant).await?);
         caller.check()?;
         match self.secrets.get(&record.tenant, &record.name) {
             Some(first) if first.id == record.id => return Ok(show(first)),
@@ -75,7 +75,7 @@ impl Service {
         change: rest::UpdateSecret,
     ) -> Result<rest::Secret> {
         caller.need(Scope::Secrets)?;
-        let (this, turn) = (self.clone(), self.turn_for("secrets", &caller.tenant).await);
+        let (this, turn) = (self.clone(), self.exclusive("secrets", &caller.tenant).await?);
         let before = self.find_secret(caller, name)?;
         let mut record = SecretRecord {
             hosts: change.hosts.unwrap_or_else(|| before.hosts.clone()),
@@ -104,7 +104,7 @@ impl Service {
 
     pub async fn delete_secret(self: &Arc<Self>, caller: &Caller, name: &str) -> Result<()> {
         caller.need(Scope::Secrets)?;
-        let (this, turn) = (self.clone(), self.turn_for("secrets", &caller.tenant).await);
+        let (this, turn) = (self.clone(), self.exclusive("secrets", &caller.tenant).await?);
         let record = self.find_secret(caller, name)?;
         self.detach(async move {
             let _turn = turn;
@@ -129,9 +129,17 @@ impl Service {
     /// Deletes the temporary secrets that no sandbox has.
     pub(super) async fn collect_secrets(&self) -> anyhow::Result<()> {
         for record in self.secrets.temporary_before(Utc::now() - TEMPORARY_GRACE) {
-            let _turn = self.turn_for("secrets", &record.tenant).await;
-            let current = self.secrets.get(&record.tenant, &record.name);
-            if current.is_some_and(|now| now.id == record.id) && self.holders(&record).is_empty() {
+            let SecretRecord { tenant, name, .. } = &record;
+            if let Some(cluster) = &self.cluster
+                && (!cluster.leads() || self.store.is_secret_wanted(tenant, name).await?)
+            {
+                continue;
+            }
+            let _turn = self.exclusive("secrets", tenant).await?;
+            let current = self.secrets.get(tenant, name);
+            if current.is_some_and(|now| now.id == record.id)
+                && self.holders(tenant, name).is_empty()
+            {
                 self.revoke_secret(&record).await?;
             }
         }
@@ -145,18 +153,19 @@ impl Service {
 
     async fn save_secret(&self, record: SecretRecord) -> Result<rest::Secret> {
         self.store.save_secret(&record).await?;
-        self.secrets.put(record.clone());
-        self.holders(&record).iter().for_each(|sandbox| self.attach_secrets(sandbox));
+        self.take_up_secret(&record.tenant, &record.name, Some(record.clone()));
+        self.spread().await;
         Ok(show(record))
     }
 
     async fn revoke_secret(&self, record: &SecretRecord) -> anyhow::Result<()> {
         // The value goes first, so that a full disk does not keep it in use. The record stays for a
         // second try.
-        self.secrets.put(SecretRecord { sealed: String::new(), ..record.clone() });
-        self.holders(record).iter().for_each(|sandbox| self.attach_secrets(sandbox));
+        let emptied = SecretRecord { sealed: String::new(), ..record.clone() };
+        self.take_up_secret(&record.tenant, &record.name, Some(emptied));
         self.store.delete_secret(record.id).await?;
-        self.secrets.remove(record);
+        self.secrets.remove(&record.tenant, &record.name);
+        self.spread().await;
         Ok(())
     }
 

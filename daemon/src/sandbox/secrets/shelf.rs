@@ -40,8 +40,8 @@ impl Shelf {
         self.0.lock().remove(tenant);
     }
 
-    pub(super) fn remove(&self, record: &SecretRecord) {
-        self.0.lock().get_mut(&record.tenant).and_then(|named| named.remove(&record.name));
+    pub(super) fn remove(&self, tenant: &str, name: &str) {
+        self.0.lock().get_mut(tenant).and_then(|named| named.remove(name));
     }
 
     pub(super) fn of(&self, tenant: &str) -> Vec<SecretRecord> {
@@ -108,10 +108,24 @@ impl Service {
             .set_secrets(Arc::new(keyring.with_added(headers.iter().filter_map(open).collect())));
     }
 
-    pub(super) fn holders(&self, secret: &SecretRecord) -> Vec<Arc<Sandbox>> {
+    /// Gives this node's sandboxes the secret as it now is.
+    pub(in crate::sandbox) fn take_up_secret(
+        &self,
+        tenant: &str,
+        name: &str,
+        record: Option<SecretRecord>,
+    ) {
+        match record {
+            Some(record) => self.secrets.put(record),
+            None => self.secrets.remove(tenant, name),
+        }
+        self.holders(tenant, name).iter().for_each(|sandbox| self.attach_secrets(sandbox));
+    }
+
+    pub(super) fn holders(&self, tenant: &str, secret: &str) -> Vec<Arc<Sandbox>> {
         self.select(|record| {
             let mut names = record.settings.policy.secrets.values();
-            record.tenant == secret.tenant && names.any(|name| *name == secret.name)
+            record.tenant == tenant && names.any(|name| name == secret)
         })
     }
 

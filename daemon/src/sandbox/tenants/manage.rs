@@ -8,7 +8,6 @@ use chrono::Utc;
 use serde_json::json;
 
 use super::Tenant;
-use crate::id::Id;
 use crate::limits;
 use crate::sandbox::policy::Ceiling;
 use crate::sandbox::{Caller, Error, Idempotency, Result, Scope, Service, check};
@@ -18,21 +17,6 @@ use crate::store::{DEFAULT_TENANT, TenantRecord};
 const LARGEST_QUOTA: u64 = 1_000_000_000;
 
 impl Service {
-    pub(in crate::sandbox) async fn load_tenants(&self) -> anyhow::Result<()> {
-        let mut records = self.store.all_tenants().await?;
-        if !records.iter().any(|record| record.name == DEFAULT_TENANT) {
-            let record = TenantRecord::new(Id::generate(), DEFAULT_TENANT.into());
-            self.store.save_tenant(&record).await?;
-            records.push(record);
-        }
-        for record in records {
-            let whose = format!("tenant {}", record.name);
-            let ceiling = record.policy.as_ref().map(|policy| self.stored_ceiling(&whose, policy));
-            self.tenants.add(record, ceiling);
-        }
-        self.count_storage().await
-    }
-
     pub async fn create_tenant(
         self: &Arc<Self>,
         caller: &Caller,
@@ -50,9 +34,11 @@ impl Service {
         self.check_default_policy(default_policy.as_ref())?;
         let ceiling = policy.as_ref().map(|policy| self.compile_ceiling(policy)).transpose()?;
         let reserved = self.reserve(caller, once, 1).await?;
-        let (this, turn) = (self.clone(), self.turn_for("tenant", &name).await);
+        let (this, turn) = (self.clone(), self.exclusive("tenant", &name).await?);
         match self.tenants.get(&name) {
-            Ok(first) if first.terms().record.id == reserved.ids[0] => return Ok(first.show()),
+            Ok(first) if first.terms().record.id == reserved.ids[0] => {
+                return self.show_tenant(&first).await;
+            }
             Ok(_) => return Err(Error::TenantExists(name)),
             Err(_) => {}
         }
@@ -66,13 +52,15 @@ impl Service {
             let _held = (reserved, turn);
             this.store.save_tenant(&record).await?;
             this.audit.note(&record.name, "tenant.created", &record.name, json!({}));
-            Ok(this.tenants.add(record, ceiling).show())
+            let tenant = this.tenants.add(record, ceiling);
+            this.spread().await;
+            this.show_tenant(&tenant).await
         })
         .await
     }
 
     /// In the order of their names. The cursor is the last name of the page before.
-    pub fn list_tenants(
+    pub async fn list_tenants(
         &self,
         caller: &Caller,
         limit: u32,
@@ -81,20 +69,22 @@ impl Service {
         caller.need(Scope::Operator)?;
         let (all, after) = (self.tenants.all(), cursor.unwrap_or_default());
         let mut rest = all.iter().filter(|tenant| tenant.name > after);
-        let items: Vec<_> =
-            rest.by_ref().take(limit as usize).map(|tenant| tenant.show()).collect();
+        let mut items = Vec::new();
+        for tenant in rest.by_ref().take(limit as usize) {
+            items.push(self.show_tenant(tenant).await?);
+        }
         let next_cursor = rest.next().and(items.last()).map(|last| last.name.clone());
         Ok(Page { items, next_cursor })
     }
 
-    pub fn inspect_tenant(&self, caller: &Caller, name: &str) -> Result<rest::Tenant> {
+    pub async fn inspect_tenant(&self, caller: &Caller, name: &str) -> Result<rest::Tenant> {
         caller.need(Scope::Operator)?;
-        Ok(self.tenants.get(name)?.show())
+        self.show_tenant(&*self.tenants.get(name)?).await
     }
 
-    pub fn own_tenant(&self, caller: &Caller) -> Result<rest::Tenant> {
+    pub async fn own_tenant(&self, caller: &Caller) -> Result<rest::Tenant> {
         caller.need(Scope::Read)?;
-        Ok(self.tenants.get(&caller.tenant)?.show())
+        self.show_tenant(&*self.tenants.get(&caller.tenant)?).await
     }
 
     pub async fn update_tenant(
@@ -143,7 +133,7 @@ impl Service {
         name: &str,
         change: impl FnOnce(&mut TenantRecord),
     ) -> Result<rest::Tenant> {
-        let (this, turn) = (self.clone(), self.turn_for("tenant", name).await);
+        let (this, turn) = (self.clone(), self.exclusive("tenant", name).await?);
         let tenant = self.tenants.undeleted(name)?;
         let before = tenant.terms();
         let (mut record, mut ceiling) = (before.record.clone(), before.ceiling.clone());
@@ -158,7 +148,8 @@ impl Service {
             let detail = json!({"suspended": record.state == TenantState::Suspended});
             this.set_terms(&tenant, record, ceiling).await?;
             this.audit.note(&tenant.name, "tenant.updated", &tenant.name, detail);
-            this.impose_terms(&tenant).await.map(|()| tenant.show())
+            tokio::join!(this.impose_terms(&tenant), this.spread()).0?;
+            this.show_tenant(&tenant).await
         })
         .await
     }

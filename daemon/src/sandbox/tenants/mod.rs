@@ -1,5 +1,6 @@
 //! Tenants: the terms that the operator has set for each, and what each has in use.
 
+mod follow;
 mod manage;
 mod obey;
 mod removal;
@@ -19,7 +20,7 @@ use super::policy::Ceiling;
 use super::quota::{Meter, Slot, Slots};
 use super::{Caller, Error, Result, Scope, Service, check};
 use crate::limits;
-use crate::store::TenantRecord;
+use crate::store::{Tally, TenantRecord};
 
 /// Half of the host's, so that slow command lines hold up only their own tenant.
 const JUDGES: usize = 2;
@@ -66,6 +67,10 @@ impl Tenants {
     }
 
     fn add(&self, record: TenantRecord, ceiling: Option<Arc<Ceiling>>) -> Arc<Tenant> {
+        let mut all = self.0.write();
+        if let Some(same) = all.get(&record.name).filter(|it| it.terms().record.id == record.id) {
+            return same.clone();
+        }
         let blank = Terms::new(record.clone(), None, CancellationToken::new());
         let tenant = Arc::new(Tenant {
             name: record.name.clone(),
@@ -79,7 +84,7 @@ impl Tenants {
             deleted: CancellationToken::new(),
         });
         tenant.set_terms(record, ceiling);
-        self.0.write().insert(tenant.name.clone(), tenant.clone());
+        all.insert(tenant.name.clone(), tenant.clone());
         tenant
     }
 }
@@ -114,13 +119,6 @@ impl Tenant {
             ))
         })
     }
-
-    fn show(&self) -> rest::Tenant {
-        let TenantRecord { name, state, quota, policy, default_policy, created_at, .. } =
-            self.terms().record.clone();
-        let used = QuotaUse { open_requests: self.requests.taken(), ..self.meter.used() };
-        rest::Tenant { name, state, quota, used, policy, default_policy, created_at }
-    }
 }
 
 impl Terms {
@@ -149,6 +147,16 @@ impl Terms {
 }
 
 impl Service {
+    async fn show_tenant(&self, tenant: &Tenant) -> Result<rest::Tenant> {
+        let TenantRecord { name, state, quota, policy, default_policy, created_at, .. } =
+            tenant.terms().record.clone();
+        let Tally { sandboxes, vcpus, memory_mib, stored_bytes } = self.tally(tenant).await?;
+        let (storage_mib, open_requests) =
+            (stored_bytes.div_ceil(1 << 20), tenant.requests.taken());
+        let used = QuotaUse { sandboxes, vcpus, memory_mib, storage_mib, open_requests };
+        Ok(rest::Tenant { name, state, quota, used, policy, default_policy, created_at })
+    }
+
     /// Counts a request for as long as the slot is held. An operator's are never refused, so that
     /// a flood cannot lock out the one who could stop it.
     pub fn admit_request(&self, caller: &Caller) -> Result<Option<Slot>> {

@@ -30,7 +30,10 @@ impl Service {
             jobs.push(async move { sandbox.ask(|owner| Box::pin(owner.obey_tenant())).await });
         }
         let outcomes: Vec<_> = stream::iter(jobs).buffer_unordered(PAUSES_AT_ONCE).collect().await;
-        outcomes.into_iter().filter(|outcome| !matches!(outcome, Err(Error::Ended(_)))).collect()
+        outcomes
+            .into_iter()
+            .filter(|outcome| !matches!(outcome, Err(Error::Ended(_) | Error::Moved)))
+            .collect()
     }
 }
 

@@ -13,7 +13,7 @@ use serde_json::json;
 use super::Tenant;
 use crate::sandbox::service::end;
 use crate::sandbox::{Caller, Error, Result, Scope, Service};
-use crate::store::{DEFAULT_TENANT, TenantRecord};
+use crate::store::{DEFAULT_TENANT, Owned, SandboxFilter, TenantRecord};
 
 /// How long sandboxes that were being created get to appear, so that they can be destroyed.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -31,10 +31,13 @@ impl Service {
         if name == DEFAULT_TENANT {
             return Err(Error::DefaultTenant);
         }
-        let (this, turn) = (self.clone(), self.turn_for("tenant", name).await);
+        let (this, turn) = (self.clone(), self.exclusive("tenant", name).await?);
         let tenant = self.tenants.get(name)?;
-        let live = self.select(|record| record.tenant == name && record.ended.is_none()).len();
-        let live = live.max(tenant.meter.used().sandboxes as usize);
+        let live = match self.cluster {
+            Some(_) => self.store.count_unended(Owned::Sandbox, name).await?,
+            None => self.select(|record| record.tenant == name && record.ended.is_none()).len(),
+        };
+        let live = live.max(self.tally(&tenant).await?.sandboxes as usize);
         if live > 0 && !force && !tenant.deleted.is_cancelled() {
             return Err(Error::TenantInUse(live));
         }
@@ -43,6 +46,8 @@ impl Service {
             let record = TenantRecord { state: TenantState::Deleting, ..terms.record.clone() };
             this.set_terms(&tenant, record, terms.ceiling.clone()).await?;
             this.sweep_keys().await?;
+            let stopped = tokio::time::timeout(PATIENCE, this.stop_everywhere(&tenant)).await;
+            stopped.map_err(|_| Error::Interrupted)??;
             forget_work.await?;
             let emptied = tokio::time::timeout(PATIENCE, this.end_sandboxes(&tenant)).await;
             emptied.map_err(|_| Error::Interrupted)??;
@@ -51,11 +56,29 @@ impl Service {
         .await
     }
 
-    async fn end_sandboxes(&self, tenant: &Tenant) -> Result<()> {
+    /// In a cluster, waits until no node has anything of the tenant's under way.
+    async fn stop_everywhere(&self, tenant: &Tenant) -> Result<()> {
+        self.spread().await;
+        while self.cluster.is_some() {
+            self.destroy_elsewhere(&Caller::admin(&tenant.name), &SandboxFilter::default()).await?;
+            let mut left = self.tally(tenant).await?.sandboxes as usize;
+            for what in [Owned::Sandbox, Owned::Run, Owned::Build] {
+                left += self.store.count_unended(what, &tenant.name).await?;
+            }
+            if left == 0 {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn end_sandboxes(&self, tenant: &Tenant) -> Result<()> {
         loop {
             // In this order, since a new sandbox has its share before it can be found.
-            let is_quiet = tenant.meter.used().sandboxes == 0;
-            let live = self.select(|record| record.tenant == tenant.name);
+            let is_quiet = tenant.meter.tally().sandboxes == 0;
+            let mut live = self.select(|record| record.tenant == tenant.name);
+            live.retain(|sandbox| std::ptr::eq(&*sandbox.account, tenant));
             if is_quiet && live.is_empty() {
                 return Ok(());
             }
@@ -72,7 +95,7 @@ impl Service {
         // A change that began before the tenant's keys were revoked holds one of these.
         let mut turns = Vec::new();
         for kind in ["secrets", "policies", "snapshots"] {
-            turns.push(self.turn_for(kind, name).await);
+            turns.push(self.exclusive(kind, name).await?);
         }
         loop {
             let some = self.store.some_sandboxes_of(name).await?;
@@ -85,11 +108,17 @@ impl Service {
             }
         }
         self.store.delete_tenant(name).await?;
+        self.audit.note(name, "tenant.deleted", name, json!({}));
+        self.forget_tenant(name);
+        self.spread().await;
+        Ok(())
+    }
+
+    /// Drops what this node holds of it in memory.
+    pub(super) fn forget_tenant(&self, name: &str) {
         self.secrets.forget(name);
         self.uploads.forget(name);
-        self.audit.note(name, "tenant.deleted", name, json!({}));
         self.tenants.0.write().remove(name);
         self.machines.blobs.unpinned.notify_one();
-        Ok(())
     }
 }

@@ -135,7 +135,7 @@ mod tests {
 
     #[tokio::test]
     async fn every_page_comes_from_an_index_that_has_its_state() {
-        let (store, _dir) = crate::store::tests::open().await;
+        let (store, _dir) = crate::store::tests::open_sqlite().await;
         let (valued, bare) = (("a".into(), Some("b".into())), ("c".into(), None));
         for (labels, index) in [
             (vec![], "sandboxes_by_state (tenant=? AND state=? AND id<?)"),

@@ -7,14 +7,23 @@ pub use list::SandboxFilter;
 use anyhow::{Result, ensure};
 use chrono::{DateTime, Utc};
 
+use super::outage::surely;
 use super::{ProcessRecord, SandboxRecord, Store, decode, decode_all, processes};
 use crate::id::Id;
 use crate::metrics::label;
 
 impl Store {
     /// Writes the record together with the processes that its new machine came with, durably.
-    /// A record of an older epoch than the stored one is refused.
+    /// It is refused if the stored one has a later epoch, or is another node's.
     pub async fn save_sandbox(
+        &self,
+        record: &SandboxRecord,
+        inherited: &[ProcessRecord],
+    ) -> Result<()> {
+        surely(|| self.write_sandbox(record, inherited)).await
+    }
+
+    async fn write_sandbox(
         &self,
         record: &SandboxRecord,
         inherited: &[ProcessRecord],
@@ -23,8 +32,8 @@ impl Store {
         let mut tx = self.writer.begin().await?;
         let written = sqlx::query(
             "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, 0, $7)
-             ON CONFLICT (id) DO UPDATE SET node = $3, epoch = $4, state = $5, ended_at = $6, record = $7
-             WHERE sandboxes.epoch <= $4",
+             ON CONFLICT (id) DO UPDATE SET epoch = $4, state = $5, ended_at = $6, record = $7
+             WHERE sandboxes.epoch <= $4 AND sandboxes.node = $3",
         )
         .bind(&id)
         .bind(&record.tenant)
@@ -47,7 +56,7 @@ impl Store {
             insert.bind(label(record.state)).execute(&mut *tx).await?;
         }
         for process in inherited {
-            processes::save(&mut *tx, &record.tenant, record.id, process).await?;
+            processes::save(&mut *tx, &self.node, &record.tenant, record.id, process).await?;
         }
         tx.commit().await?;
         self.flush().await

@@ -24,14 +24,16 @@ pub async fn receive(service: &Service, caller: &Caller, body: Body) -> Result<S
 
 /// Makes one upload of several, whose entries are passed on unread.
 pub async fn join(service: &Service, caller: &Caller, uploads: &[String]) -> Result<String> {
-    let parts =
-        uploads.iter().map(|id| service.open_upload(caller, id)).collect::<Result<Vec<_>>>()?;
+    let mut parts = Vec::new();
+    for id in uploads {
+        parts.push(service.open_upload(caller, id).await?);
+    }
     let (writer, reader) = tokio::io::duplex(256 * 1024);
     let writer = SyncIoBridge::new(writer);
     let writing = tokio::task::spawn_blocking(|| concatenate(parts, writer));
     let joined = service.receive_upload(caller, None, &mut ReaderStream::new(reader)).await?.id;
     if let Err(error) = writing.await.map_err(anyhow::Error::from)? {
-        service.delete_upload(caller, &joined).ok();
+        service.delete_upload(caller, &joined).await.ok();
         return Err(Error::Invalid(format!("an upload is not a tar file: {error}")));
     }
     Ok(joined)

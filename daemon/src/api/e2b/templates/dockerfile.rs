@@ -118,8 +118,10 @@ pub async fn start(
     };
     let template = api.builds.create(&caller, request, None).await;
     // A build keeps what it needs. After a refusal the parts stay, for another try.
-    let parts = build.uploads.values().filter(|_| template.is_ok());
-    parts.chain([&upload_id]).for_each(|upload| drop(service.delete_upload(&caller, upload)));
+    let parts: Vec<_> = build.uploads.values().filter(|_| template.is_ok()).collect();
+    for upload in parts.into_iter().chain([&upload_id]) {
+        service.delete_upload(&caller, upload).await.ok();
+    }
     let started = Some(template?.id);
     builds.with(&caller, &id, |build| build.started = started)?;
     Ok(StatusCode::ACCEPTED)

@@ -189,7 +189,7 @@ async fn upload(
     if let Some(earlier) =
         builds.with(&caller, &build, |build| build.uploads.insert(hash, upload))?
     {
-        api.service.delete_upload(&caller, &earlier).ok();
+        api.service.delete_upload(&caller, &earlier).await.ok();
     }
     Ok(StatusCode::OK)
 }
