@@ -15,6 +15,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} keeps restarting"
           description: The log's last lines before each start give the cause.
+      - alert: BlastwallFenced
+        expr: blastwall_fenced == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has frozen its sandboxes"
+          description: It cannot reach its database. Its running sandboxes end if another node takes its lease.
       - alert: BlastwallInternalErrors
         expr: sum by (instance) (rate(blastwall_http_requests_total{status="500", route!~".*/ports/.*"}[5m])) > 0
         for: 10m
