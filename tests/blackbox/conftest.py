@@ -17,26 +17,30 @@ pytest.register_assert_rewrite("harness")
 
 from harness import clients, e2b, namespaces, tier  # noqa: E402
 from harness.cli import Cli  # noqa: E402
+from harness.cluster import behind_a_door  # noqa: E402
 from harness.daemon import Daemon  # noqa: E402
 from harness.outside import Outside  # noqa: E402
 from harness.policy import Secret  # noqa: E402
+from harness.servers import S3, Postgres  # noqa: E402
 from harness.terminal import on_a_terminal  # noqa: E402
 from harness.wait import threads  # noqa: E402
 
 LOG_TAIL_LINES = 40
 # Together too slow for the lab, and mostly about what is the same on every VMM.
 HEAVY_FILES = """
-    access api approvals audit backup cli cli_long_lived cli_policy clients command_rules
-    company_proxy doctor events file_operations filesystem_rules keys limits observability
-    operation policies quotas request_rules setup tenants
+    access api approvals audit backup cli cli_long_lived cli_policy clients cluster cluster_failures
+    command_rules company_proxy doctor events file_operations filesystem_rules keys limits migrate
+    observability operation policies quotas request_rules setup tenants
 """
+# These run a second time, through a node that has none of their sandboxes.
+FORWARDED_FILES = "e2b e2b_javascript e2b_walls mcp"
 # Where each daemon's log stood when the current test began.
 _log_offsets = {}
 
 
 def pytest_addoption(parser):
-    meaning = "run only the tests that use the shared daemon, or only the others"
-    parser.addoption("--part", choices=["shared", "own"], help=meaning)
+    meaning = "run only the tests that use the shared daemon, only the others, or FORWARDED_FILES"
+    parser.addoption("--part", choices=["shared", "own", "forwarded"], help=meaning)
     parser.addoption("--thorough", action="store_true", help="run heavy tests in the lab too")
 
 
@@ -62,6 +66,8 @@ def pytest_collection_modifyitems(config, items):
             return False
         subject = item.path.stem.removeprefix("test_")
         heavy = item.get_closest_marker("heavy") or subject in HEAVY_FILES.split()
+        if config.getoption("part") == "forwarded" and part == "shared":
+            part, heavy = subject in FORWARDED_FILES.split() and "forwarded", True
         left_out = tier.LAB and heavy and not config.getoption("thorough")
         return on_this_vmm and not left_out and config.getoption("part") in (None, part)
 
@@ -83,7 +89,11 @@ def _time_limit(item):
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_setup(item):
-    _log_offsets.update({log: log.stat().st_size for log in _log_offsets})
+    for log in list(_log_offsets):
+        if log.exists():
+            _log_offsets[log] = log.stat().st_size
+        else:
+            del _log_offsets[log]
     with _time_limit(item):
         yield
 
@@ -146,13 +156,37 @@ def outside(_outside):
 
 
 @pytest.fixture(scope="session")
-def daemon(workspace, _outside):
+def watch_log():
+    """Has a failure show the end of a daemon's log."""
+    return lambda daemon: _log_offsets.setdefault(daemon.log, 0)
+
+
+@pytest.fixture(scope="session")
+def postgres(workspace):
+    with Postgres(workspace / "postgres") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3(workspace):
+    with S3(workspace / "s3") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def daemon(request, workspace, watch_log, _outside):
     egress = _outside.egress_settings() | {
         "deny": ["banned.corp.example.com"],
         "sets": {"mirrors": ["git.corp.example.com", "packages.corp.example.com"]},
     }
-    daemon = Daemon(workspace / "shared", egress=egress, pool={"base": {"min": 1, "max": 1}})
-    _log_offsets[daemon.log] = 0
+    settings = {"egress": egress, "pool": {"base": {"min": 1, "max": 1}}}
+    if request.config.getoption("part") == "forwarded":
+        servers = map(request.getfixturevalue, ["postgres", "s3"])
+        with behind_a_door(workspace, *servers, watch_log, **settings) as daemon:
+            yield daemon
+        return
+    daemon = Daemon(workspace / "shared", **settings)
+    watch_log(daemon)
     try:
         daemon.start()
         yield daemon
@@ -202,9 +236,9 @@ def create(api):
 
 
 @pytest.fixture(scope="session")
-def _own_daemon(workspace, _outside):
+def _own_daemon(workspace, watch_log, _outside):
     daemon = Daemon(workspace / "own", egress=_outside.egress_settings())
-    _log_offsets[daemon.log] = 0
+    watch_log(daemon)
     yield daemon
     daemon.wipe()
 

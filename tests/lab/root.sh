@@ -7,8 +7,8 @@ source "$(dirname -- "$0")/../../images/lib.sh"
 
 readonly PACKAGES=(
     busybox-static ca-certificates curl dbus docker-registry e2fsprogs git
-    iproute2 kmod musl netbase nftables npm openssl procps python3 python3-h2 python3-pytest
-    python3-websockets python3-yaml skopeo strace systemd tini tmux util-linux zstd
+    iproute2 kmod musl netbase nftables npm openssl postgresql procps python3 python3-h2
+    python3-pytest python3-websockets python3-yaml skopeo strace systemd tini tmux util-linux zstd
 )
 
 begin_isolated "$@"

@@ -1,6 +1,7 @@
 """Runs one daemon after another on a state directory."""
 
 import contextlib
+import functools
 import json
 import signal
 import subprocess
@@ -12,7 +13,9 @@ from .wait import until
 
 
 class Daemon:
-    def __init__(self, home, **settings):
+    def __init__(self, home, host=None, **settings):
+        """It runs on `host`, or else in the suite's own network namespace."""
+        self._spawn = functools.partial(host.call, subprocess.Popen) if host else subprocess.Popen
         home.mkdir()
         self.home = home
         self.state = StateDir(home / "state")
@@ -48,7 +51,7 @@ class Daemon:
         self.configure(**settings)
         (self.state.path / "address").unlink(missing_ok=True)
         with self.log.open("ab") as log:
-            self._child = subprocess.Popen(
+            self._child = self._spawn(
                 [tier.BIN, "serve", "--config", self.config, *flags],
                 env=tier.environment(self.home, **env or {}),
                 stdin=subprocess.DEVNULL,
@@ -63,6 +66,9 @@ class Daemon:
 
     def start(self, *flags, **options):
         self.launch(*flags, **options)
+        return self.wait_until_ready()
+
+    def wait_until_ready(self):
         self._until(lambda: self.api.get("/readyz").status == 200, "the daemon to be ready")
         return self.api
 
@@ -73,6 +79,11 @@ class Daemon:
         code = self._child.wait(tier.PATIENCE)
         self._child = None
         until(lambda: not any(helper.alive() for helper in helpers), "the helper to exit")
+        return code
+
+    def wait_for_exit(self):
+        """For one that gives up by itself. Returns its exit code."""
+        code, self._child = self._child.wait(tier.PATIENCE), None
         return code
 
     def kill(self):

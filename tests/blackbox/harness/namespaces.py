@@ -1,7 +1,8 @@
 """The suite's own network and mounts.
 
-After `isolate`, this process and all that it starts can reach loopback and the neighbour, and
-nothing else. Mounts made after it are seen by no one else and vanish with the process.
+After `isolate`, this process and all that it starts can reach loopback and the hosts that it
+makes, and nothing else. Mounts made after it are seen by no one else and vanish with the
+process.
 """
 
 import ctypes
@@ -26,7 +27,7 @@ def isolate():
     assert threading.active_count() == 1, "a pytest plugin has started a thread; disable it"
     _unshare(CLONE_NEWNET | CLONE_NEWNS)
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
-    _ip("link set lo up")
+    ip("link set lo up")
 
 
 def cover(path, replacement):
@@ -39,36 +40,44 @@ def with_mounts(script, argv):
     return ["unshare", "--mount", "sh", "-ec", f'{script}\nexec "$@"', "sh", *map(str, argv)]
 
 
-class Neighbour:
-    """Another host, one veth away, which the daemon could reach if it wrongly tried."""
+class Host:
+    """Another network namespace."""
 
     def __init__(self):
         self._thread = ThreadPoolExecutor(1)
         self.call(_unshare, CLONE_NEWNET)
-        _ip(
-            f"link add near type veth peer name far netns {self.call(threading.get_native_id)}",
+        self.id = self.call(threading.get_native_id)
+
+    def call(self, function, *arguments, **options):
+        """Runs `function` on that host. Sockets and processes that it makes stay there."""
+        return self._thread.submit(function, *arguments, **options).result()
+
+    def close(self):
+        self._thread.shutdown()
+
+
+class Neighbour(Host):
+    """One veth away, where the daemon could reach it if it wrongly tried."""
+
+    def __init__(self):
+        super().__init__()
+        ip(
+            f"link add near type veth peer name far netns {self.id}",
             "address add 192.0.2.1/24 dev near",
             "address add 2001:db8::1/64 dev near nodad",
             "link set near up",
         )
         self.call(
-            _ip,
+            ip,
             f"address add {NEIGHBOUR}/24 dev far",
             f"address add {NEIGHBOUR_V6}/64 dev far nodad",
             "link set far up",
         )
 
-    def call(self, function, *arguments):
-        """Runs `function` on that host. Sockets that it opens stay there."""
-        return self._thread.submit(function, *arguments).result()
-
     def pings_received(self):
         lines = self.call(Path("/proc/thread-self/net/snmp").read_text).splitlines()
         names, values = (line.split() for line in lines if line.startswith("Icmp:"))
         return int(values[names.index("InEchos")])
-
-    def close(self):
-        self._thread.shutdown()
 
 
 def _unshare(flags):
@@ -77,5 +86,5 @@ def _unshare(flags):
         raise OSError(code, f"cannot make a namespace: {os.strerror(code)}")
 
 
-def _ip(*commands):
+def ip(*commands):
     subprocess.run(["ip", "-batch", "-"], input="\n".join(commands) + "\n", text=True, check=True)

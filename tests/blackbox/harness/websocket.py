@@ -6,6 +6,7 @@ import os
 import socket
 import struct
 from http.client import parse_headers
+from urllib.parse import urlsplit
 
 from . import tier
 from .api import Answer
@@ -17,15 +18,15 @@ NORMAL, ERROR = 1000, 1011
 class WebSocket:
     """`answer` is the handshake's, which may be a refusal."""
 
-    def __init__(self, port, path, headers):
-        self._socket = socket.create_connection(("127.0.0.1", port), timeout=tier.PATIENCE)
+    def __init__(self, port, path, headers, host="127.0.0.1"):
+        self._socket = socket.create_connection((host, port), timeout=tier.PATIENCE)
         self._file = self._socket.makefile("rb")
         self.data = bytearray()
         self.events = []
         self.close_code = None
         self.close_reason = None
         headers = {
-            "Host": f"127.0.0.1:{port}",
+            "Host": f"{host}:{port}",
             "Connection": "Upgrade",
             "Upgrade": "websocket",
             "Sec-WebSocket-Version": "13",
@@ -114,4 +115,4 @@ class WebSocket:
 
 def connect(api, path, **headers):
     key = {"Authorization": f"Bearer {api.key}"} if api.key else {}
-    return WebSocket(api.port, path, key | headers)
+    return WebSocket(api.port, path, key | headers, urlsplit(api.url).hostname)
