@@ -19,7 +19,7 @@ OPEN = {"/healthz", "/readyz", "/openapi.json"}
 BOX = r"/v1/sandboxes/\{id\}"
 # The first match gives the scopes of which one is needed. With none, the route is the operator's.
 SCOPES_OF = [
-    (r".* /(metrics|v1/(tenants|drain|reload|backup|webhooks)).*", ""),
+    (r".* /(metrics|v1/(tenants|drain|reload|nodes|webhooks)).*", ""),
     (r"POST /v1/tickets", None),
     (r".* /v1/keys.*", "keys"),
     (r"GET /v1/secrets.*", "read secrets"),

@@ -171,6 +171,19 @@ def test_a_snapshot_serves_every_node_and_its_objects_go_with_it(cluster, s3):
         until(lambda: path not in s3.objects(cluster.database), "the object to be collected")
 
 
+def test_a_paused_sandbox_whose_output_is_damaged_still_resumes(cluster, s3):
+    a, b, _ = cluster.nodes
+    sandbox = a.create()
+    sandbox.run("echo output; echo kept >/dev/shm/file")
+    pause(sandbox)
+    a.stop()
+    for path in s3.objects(cluster.database):
+        if f"sandboxes/{sandbox.id}" in path:
+            s3.write(path, b"something else")
+    until(lambda: cluster.owner(sandbox) is not a, "another node to be given it")
+    assert eventually(lambda: b.view(sandbox).download("/dev/shm/file")) == b"kept\n"
+
+
 def test_a_create_goes_to_a_warm_machine_unless_its_node_has_just_died(cluster):
     a, _, c = cluster.nodes
     c.stop()
@@ -229,9 +242,10 @@ def test_keys_secrets_approvals_and_suspensions_reach_every_node_before_the_answ
         assert secret.update(value="rotated-value-0123456789").json()["revision"] == 2
         assert c.api.with_key(tenant.api.key).get(secret.path).json()["revision"] == 2
 
-        child, child_id = new_key(b.api.with_key(tenant.api.key), sandbox_id=sandbox.id)
+        maker, maker_id = new_key(b.api.with_key(tenant.api.key), scopes=["keys", "read", "use"])
+        child, _ = new_key(maker, sandbox_id=sandbox.id)
         assert c.api.with_key(child.key).get(sandbox.path).status == 200
-        tenant.api.request("DELETE", f"/v1/keys/{child_id}").expect(204)
+        tenant.api.request("DELETE", f"/v1/keys/{maker_id}").expect(204)
         for node in cluster.nodes:
             node.api.with_key(child.key).get(sandbox.path).problem(401)
 

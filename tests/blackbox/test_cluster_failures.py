@@ -2,7 +2,10 @@
 
 import contextlib
 import http.client
+import os
+import signal
 import socketserver
+import subprocess
 import threading
 
 import pytest
@@ -95,6 +98,9 @@ def test_a_lease_outlasts_a_restart_of_the_daemon(cluster):
 def test_a_node_that_is_cut_off_fences_itself_and_runs_on_if_that_heals_in_time(cluster):
     a, b, _ = cluster.nodes
     witness = Witness(b.view(a.create()))
+    sockets = a.host.call(subprocess.check_output, ["ss", "-Htno", "dport", "5432"], text=True)
+    # The lease's own connection has a deadline instead.
+    assert len([line for line in sockets.splitlines() if "timer:" not in line]) <= 1, sockets
     with a.cut_off():
         until(lambda: a.api.get("/readyz").status == 503, "the node to notice")
         a.api.get(witness.sandbox.path).problem(503, "database_unavailable")
@@ -144,6 +150,9 @@ def test_a_stale_copy_never_acts_again_after_a_partition_has_healed(cluster, cal
 def test_a_crash_of_postgresql_under_load_kills_nothing_and_exceeds_no_quota(cluster, postgres):
     a = cluster.nodes[0]
     bystander, done, refusals, peaks = Witness(a.create()), threading.Event(), set(), []
+
+    steps = [{"run": f"echo {n} | tee out-{n}", "artifacts": ["out-*"]} for n in range(12)]
+    run = runs.start(cluster.nodes[1].api, *steps).wait_for(b"0")
 
     def insist(api, method, path, body=None, key=None):
         """Repeats a request through refusals, as a client would."""
@@ -211,6 +220,8 @@ def test_a_crash_of_postgresql_under_load_kills_nothing_and_exceeds_no_quota(clu
     assert max(peaks) == 2
     assert refusals <= {"database_unavailable", "quota_exceeded"}
     bystander.assert_whole()
+    assert len(run.passes().artifacts()) == len(steps)
+    assert run.output() == "".join(f"{n}\n" for n in range(len(steps))).encode()
 
 
 def test_without_its_bucket_nothing_is_acknowledged_and_nothing_is_lost(cluster, s3):
@@ -220,13 +231,43 @@ def test_without_its_bucket_nothing_is_acknowledged_and_nothing_is_lost(cluster,
     earlier = witness.copy()
     witness.change()
     with s3.refusing():
+        run = runs.start(b.api, {"run": "echo kept | tee out", "artifacts": ["out"]})
         for action in ("pause", "snapshots"):
             send(sandbox, action).problem(503, "storage_unavailable")
         clone = b.request("POST", "/v1/sandboxes", {"snapshot_id": taken["id"]})
         clone.problem(503, "storage_unavailable")
         assert (state(sandbox), a.api.get("/v1/tenant").status) == ("running", 200)
         witness.assert_whole()
+        assert run.wait_for(b"kept").inspect()["state"] == "running"
+    assert run.passes().artifacts()["out"].body == b"kept\n"
     assert [it["id"] for it in a.api.items("/v1/snapshots", sandbox_id=sandbox.id)] == [taken["id"]]
     earlier.inherited_by(b.create(snapshot_id=taken["id"])).assert_whole()
     pause(sandbox)
     witness.assert_whole()
+
+
+def test_a_node_that_cannot_read_the_changes_serves_nothing(cluster):
+    api = cluster.nodes[0].api
+    sandbox = cluster.nodes[0].create()
+    cluster.sql("ALTER TABLE changes RENAME TO hidden")
+    try:
+        until(lambda: api.get(sandbox.path).status == 503, "the node to refuse")
+    finally:
+        cluster.sql("ALTER TABLE hidden RENAME TO changes")
+    eventually(sandbox.inspect)
+
+
+def test_a_node_starts_without_its_bucket_and_saves_a_dead_guests_disk_later(cluster, s3):
+    a = cluster.nodes[0]
+    crashed = Witness(a.create())
+    crashed.sandbox.run("sync")
+    (vmm,) = a.state.vmms().values()
+    healthy = Witness(a.create())
+    a.kill()
+    os.kill(vmm.pid, signal.SIGKILL)
+    until(lambda: not vmm.alive(), "the VMM to die")
+    with s3.refusing():
+        a.start()
+        healthy.assert_whole()
+    until(lambda: crashed.sandbox.inspect()["started_from"] == "boot", "its boot")
+    crashed.assert_booted("its VMM went")

@@ -111,14 +111,12 @@ async fn retention_leaves_a_chain_that_verifies() {
 #[tokio::test]
 async fn a_store_that_refuses_writes_costs_only_the_overflow_and_leaves_a_gap() {
     let (audit, _dir) = open().await;
-    let refuse = "CREATE TRIGGER no_room BEFORE INSERT ON audit_entries
-                  BEGIN SELECT RAISE(ABORT, 'disk full'); END";
-    audit.store.tamper(refuse).await;
+    audit.store.refuse_inserts("audit_entries").await;
     note(&audit, 1..=limits::AUDIT_QUEUE_PER_TENANT + 7).await;
     audit.note("b", "run.queued", "other", json!({}));
     assert!(newest(&audit).await.is_empty());
 
-    audit.store.tamper("DROP TRIGGER no_room").await;
+    audit.store.allow_inserts("audit_entries").await;
     audit.flush().await;
     let gap = &newest(&audit).await[0];
     assert_eq!((&gap["type"], &gap["detail"]["count"]), (&json!("audit.gap"), &json!(7)));

@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::Context;
 
 use super::Bucket;
+use super::transfer::Spoilt;
 use crate::snapshot::archive;
 
 /// In a directory: the location of the object that it was last sent as or fetched from. What has
@@ -29,7 +30,8 @@ impl Bucket {
         Ok(())
     }
 
-    /// Replaces the directory if the bucket has another one.
+    /// Replaces the directory if the bucket has another one. A damaged one counts as none, since what
+    /// it belongs to must still be usable.
     pub async fn pull(&self, name: &str, dir: &Path) -> anyhow::Result<()> {
         let _turn = self.turn(name).await?;
         let Some(location) = self.store.object_location(name).await? else { return Ok(()) };
@@ -37,8 +39,13 @@ impl Bucket {
             return Ok(());
         }
         let (parent, own) = dir.parent().zip(dir.file_name()).context("no directory")?;
-        let unpacked = self.download((name, &location), parent).await;
-        let unpacked = unpacked.with_context(|| format!("the object {name}"))?;
+        let unpacked = match self.download((name, &location), parent).await {
+            Err(error) if error.is::<Spoilt>() => {
+                tracing::error!("going on without {name}, which {error}");
+                return Ok(());
+            }
+            unpacked => unpacked?,
+        };
         fs::write(unpacked.path().join(own).join(LOCATION), location)?;
         match fs::rename(dir, unpacked.path().join("replaced")) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),

@@ -55,6 +55,9 @@ impl From<Error> for BuildFailure {
             Error::HostFull(_)
             | Error::HostDiskFull(_)
             | Error::Damaged(_)
+            | Error::NoDatabase
+            | Error::NoStorage
+            | Error::NoNode
             | Error::Internal(_) => Self::platform(Reason::Internal, detail),
             _ => Self::user(Reason::Refused, detail),
         }

@@ -29,7 +29,7 @@ impl Builds {
         template: Arc<Template>,
     ) -> Result<(), BuildFailure> {
         let (service, templates) = (&self.service, &self.service.templates);
-        service.keep(vec![("root", template.root())]).await.map_err(Error::from)?;
+
         let _turn = service.exclusive("templates", &record.tenant).await.map_err(Error::from)?;
         let current = service.store.ready_template(&record.tenant, &record.name).await;
         let mut current = current.map_err(internal)?;

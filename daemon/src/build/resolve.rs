@@ -60,7 +60,7 @@ impl Builds {
                 "Preparing the `{name}` template, which takes minutes on a host's first use"
             ));
         }
-        Ok(self.service.find_template(caller, name).await?)
+        Ok(self.service.outlast(|| self.service.find_template(caller, name)).await?)
     }
 
     pub(super) async fn image(
@@ -82,7 +82,7 @@ impl Builds {
         match build.failure {
             Some(failure) => Err(failure),
             None if build.state.is_pending() => Err(interrupted()),
-            None => Ok(self.service.find_template(caller, &build.name).await?),
+            None => self.template(caller, &build.name, progress).await,
         }
     }
 }

@@ -148,6 +148,7 @@ impl Job {
             self.step("Trying `after_clone` in a clone");
             templates.clone_of(&variant, Some(&log)).await?.0.destroy().await;
         }
+        self.service.outlast(|| self.service.keep(vec![("root", template.root())])).await?;
         Ok(template)
     }
 

@@ -21,7 +21,7 @@ const RETRY: Duration = Duration::from_millis(500);
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Standing {
     Held,
-    /// The database does not answer, so requests are refused.
+    /// The database does not answer, or its changes cannot be read, so requests are refused.
     Cut,
     /// That has lasted so long that the lease may pass on soon.
     Fenced,
@@ -76,6 +76,11 @@ impl Cluster {
     pub fn was_fenced_within(&self, time: Duration) -> bool {
         *self.standing.borrow() >= Standing::Fenced
             || self.lease.lock().unfenced.is_some_and(|at| at.elapsed() < time)
+    }
+
+    /// For when this node may have missed a revocation. It then serves nothing.
+    pub fn fell_behind(&self) {
+        self.sink_to(Standing::Cut);
     }
 
     /// For when this node has taken up all that changed meanwhile. It then serves again.

@@ -168,7 +168,7 @@ impl Link {
         })
     }
 
-    pub async fn call(&self, to: &Node, call: &Call) -> anyhow::Result<Option<String>> {
+    pub(super) async fn call(&self, to: &Node, call: &Call) -> anyhow::Result<Option<String>> {
         let request = Request::post("/").body(serde_json::to_vec(call)?.into())?;
         let passage = Passage { listener: Listener::Link, ..Passage::default() };
         let (head, body) = self.send(to, passage, request).await?.into_parts();

@@ -122,6 +122,26 @@ impl Cluster {
         self.report().await;
     }
 
+    /// Gives up once the node is lost. A connection to one that is cut off would take a quarter of an
+    /// hour to fail.
+    pub async fn unless_lost<T>(
+        &self,
+        node: &Node,
+        exchange: impl Future<Output = anyhow::Result<T>>,
+    ) -> anyhow::Result<T> {
+        let mut view = self.view.subscribe();
+        let is_lost =
+            |nodes: &Arc<Directory>| nodes.get(&node.id).is_some_and(|it| it.lost && !node.lost);
+        tokio::select! {
+            outcome = exchange => outcome,
+            _ = view.wait_for(is_lost) => Err(Unreachable("its lease has run out".into()).into()),
+        }
+    }
+
+    pub async fn call(&self, node: &Node, call: &Call) -> anyhow::Result<Option<String>> {
+        self.unless_lost(node, self.link.call(node, call)).await
+    }
+
     /// Gives each other node's answer, as far as it comes in time.
     pub async fn call_all(&self, call: &Call) -> Vec<Option<String>> {
         let directory = self.directory();

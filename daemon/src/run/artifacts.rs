@@ -132,7 +132,9 @@ impl Search<'_> {
         if count >= most || bytes > u64::from(mib) << 20 {
             return Err(Error::TooLarge(format!("a run keeps at most {most} files and {mib} MiB")));
         }
-        job.service.charge_storage(&job.tenant, job.id, bytes + source).await?;
+        job.service
+            .outlast(|| job.service.charge_storage(&job.tenant, job.id, bytes + source))
+            .await?;
 
         let (partial, whole) =
             (job.dir.join(SCRATCH).join("artifact"), job.dir.join(ARTIFACTS).join(&id));

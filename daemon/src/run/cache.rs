@@ -93,7 +93,8 @@ impl Job {
             self.log.note(None, text);
         }
         for steps in (1..=readable).rev().filter(|_| !self.request.no_cache) {
-            let found = self.service.store.use_warm_entry(&self.tenant, &keys[steps - 1].digest);
+            let (store, digest) = (&self.service.store, &keys[steps - 1].digest);
+            let found = self.service.outlast(|| store.use_warm_entry(&self.tenant, digest));
             let Some(entry) = found.await? else { continue };
             match self.start_from(caller, &entry, seconds).await {
                 Ok(sandbox) => return Ok(Some(Hit { sandbox, directory: entry.directory, steps })),

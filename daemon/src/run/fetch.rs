@@ -142,7 +142,7 @@ impl Fetch<'_> {
                     "the tree is larger than the {most} bytes that it may take"
                 ))
             })?;
-        service.charge_storage(tenant, *id, bytes).await?;
+        service.outlast(|| service.charge_storage(tenant, *id, bytes)).await?;
         Ok(bytes)
     }
 

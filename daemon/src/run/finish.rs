@@ -29,7 +29,12 @@ impl Job {
         }
         self.runs.queue.leave(&self.tenant, self.id);
         // Before its end is shown, so that whoever sees that can get its files from any node.
-        let pushed = self.service.push_files(Owned::Run, self.id, self.dir.clone()).await;
+        let push = || self.service.push_files(Owned::Run, self.id, self.dir.clone());
+        let pushed = tokio::select! {
+            biased;
+            pushed = self.service.outlast(push) => pushed,
+            () = self.runs.closing.cancelled() => return,
+        };
         let retention = Duration::from_secs(self.service.config.runs.retention_seconds);
         let mut cut_short = Vec::new();
         let stored = self.update(|record| cut_short = close(record, retention)).await;

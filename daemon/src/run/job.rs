@@ -68,13 +68,13 @@ impl Job {
         change(&mut self.record.lock())
     }
 
-    pub async fn update(&self, change: impl FnOnce(&mut RunRecord)) -> anyhow::Result<()> {
+    pub async fn update(&self, change: impl FnOnce(&mut RunRecord)) -> Result<()> {
         let record = self.edit(|record| {
             change(record);
             record.revision += 1;
             record.clone()
         });
-        self.service.store.save_run(&record).await
+        self.service.outlast(|| self.service.store.save_run(&record)).await
     }
 
     /// Whether it could still go to another node.

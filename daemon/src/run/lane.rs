@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Context;
 use blastwall_protocol::guest::{FileOp, GuestPath};
 use blastwall_protocol::rest::{
-    Cause, Policy, RunDescription, RunEvent, RunReason, RunStep, RunWhen, StepState,
+    Cause, Exec, Policy, RunDescription, RunEvent, RunReason, RunStep, RunWhen, StepState,
 };
 use chrono::{DateTime, Utc};
 use tokio_util::io::ReaderStream;
@@ -15,6 +15,7 @@ use super::cache::Key;
 use super::failure::{Failure, Outcome};
 use super::job::Job;
 use super::services::Services;
+use crate::sandbox::process::Reader;
 use crate::sandbox::{Caller, Error, FileTarget};
 
 /// The part of a run that comes before the matrix.
@@ -185,9 +186,18 @@ impl<'a> Lane<'a> {
     pub async fn enforce(&self, policy: Policy) -> Outcome {
         let service = &self.job.service;
         if service.inspect(self.caller, &self.sandbox).await?.policy != policy {
-            service.replace_policy(self.caller, &self.sandbox, policy).await?;
+            service
+                .outlast(|| service.replace_policy(self.caller, &self.sandbox, policy.clone()))
+                .await?;
         }
         Ok(())
+    }
+
+    /// Starts the command that `what` names, unless an earlier daemon has.
+    pub async fn start(&self, exec: Exec, what: String) -> Outcome<Reader> {
+        let Self { job, caller, sandbox, .. } = self;
+        let start = || job.service.exec(caller, sandbox, exec.clone(), job.once(what.clone()));
+        Ok(job.service.outlast(start).await?)
     }
 
     /// Lays the whole tree over what the cached steps made.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use blastwall_protocol::rest::{Cause, RunReason, RunResult, RunState};
 
 use super::failure::Failure;
@@ -88,8 +88,10 @@ impl Runs {
             // It may have landed all the same, or may yet. After a later write it no longer can.
             let mut pause = Duration::ZERO;
             let place = loop {
-                let located =
-                    async { job.update(|_| ()).await.and(store.locate(Owned::Run, job.id).await) };
+                let located = async {
+                    job.update(|_| ()).await?;
+                    store.locate(Owned::Run, job.id).await
+                };
                 match located.await {
                     Ok(place) => break place,
                     Err(_) => pause = back_off(pause),
@@ -137,20 +139,31 @@ impl Runs {
         store.take_ended(Owned::Run, &from).await
     }
 
-    /// On whichever node has it.
-    pub(super) async fn stop_at(&self, node: &str, run: Id, ending: RunResult) {
-        let Some(cluster) = self.service.cluster.as_ref().filter(|it| it.id != node) else {
-            self.stop_here(run, ending).await.ok();
+    /// On whichever node has it. In a cluster it keeps trying, in the background, until one has.
+    pub(super) async fn stop_anywhere(self: &Arc<Self>, run: Id, ending: RunResult) {
+        let stopped = self.stop_here(run, ending.clone()).await;
+        let Some(cluster) = self.service.cluster.clone().filter(|_| stopped.is_err()) else {
             return;
         };
-        let call = Call::StopRun { run, ending: ending.into() };
-        let stopped = async {
-            let Some(node) = cluster.node(node).await? else { return Ok(None) };
-            cluster.link.call(&node, &call).await
-        };
-        if let Err(error) = stopped.await {
-            tracing::warn!(%run, "cannot stop it: {error:#}");
-        }
+        let (store, call) =
+            (self.service.store.clone(), Call::StopRun { run, ending: ending.into() });
+        tokio::spawn(async move {
+            let attempt = || async {
+                let Some((node, false)) = store.locate(Owned::Run, run).await? else {
+                    return Ok(());
+                };
+                cluster
+                    .call(&*cluster.node(&node).await?.context("its node has left")?, &call)
+                    .await
+                    .map(drop)
+            };
+            let mut pause = Duration::ZERO;
+            while let Err(error) = attempt().await {
+                tracing::warn!(%run, "cannot stop it yet: {error:#}");
+                pause = back_off(pause);
+                tokio::time::sleep(pause).await;
+            }
+        });
     }
 
     pub async fn stop_here(&self, run: Id, ending: RunResult) -> crate::sandbox::Result<()> {
@@ -161,10 +174,11 @@ impl Runs {
     }
 }
 
-/// All that it made is gone with its node. One whose ending was decided keeps that.
+/// All that it made is gone with its node, so even a verdict that was not yet shown is reached anew.
 fn start_over(record: &mut RunRecord) {
     record.revision += 1;
     record.artifacts.clear();
+    record.ending.take_if(|ending| ending.cause != Some(Cause::User));
     if record.ending.is_some() || record.run.state == RunState::Queued {
         return;
     }

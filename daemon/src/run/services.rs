@@ -58,9 +58,8 @@ impl<'a> Services<'a> {
             let command = |script: &str| {
                 lane.command(turn.step, script, &service.env, &service.user, &service.cwd)
             };
-            let once = lane.job.once(format!("service {} {name}", turn.slot));
-            let exec = command(&service.run);
-            let reader = lane.job.service.exec(lane.caller, &lane.sandbox, exec, once).await?;
+            let reader =
+                lane.start(command(&service.run), format!("service {} {name}", turn.slot)).await?;
             let process: String = reader.process_id().into();
             self.follow(name.clone(), reader);
             let check = service.ready.run.as_deref().map(command);

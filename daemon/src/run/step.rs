@@ -49,7 +49,7 @@ impl Lane<'_> {
     }
 
     async fn attempt(&self, turn: Turn<'_>, services: &mut Services<'_>) -> Outcome {
-        let (Self { job, caller, sandbox, .. }, step) = (self, turn.step);
+        let (job, step) = (self.job, turn.step);
         if self.state(turn) == StepState::Pending {
             self.prepare(turn, services).await?;
         }
@@ -58,8 +58,7 @@ impl Lane<'_> {
             timeout_seconds: Some(self.time_left().as_secs_f64().clamp(0.001, limit)),
             ..self.command(step, &step.run, &step.env, &step.user, &step.cwd)
         };
-        let once = job.once(format!("step {}", turn.slot));
-        let reader = job.service.exec(caller, sandbox, exec, once).await?;
+        let reader = self.start(exec, format!("step {}", turn.slot)).await?;
         let from = self.speaker(SpeakerKind::Step, &step.name, reader.process_id().into());
         let process = from.process_id.clone();
         let mut relay = pin!(job.log.clone().relay(from, reader));

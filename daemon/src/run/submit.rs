@@ -77,8 +77,8 @@ impl Runs {
         caller.check()?;
         let unfinished = self.unfinished(&caller.tenant).await?.into_iter();
         let (older, others): (Vec<_>, Vec<_>) = unfinished
-            .filter(|(_, old)| old.ending.is_none())
-            .partition(|(_, old)| supersedes(caller, &record.request, old));
+            .filter(|old| old.ending.is_none())
+            .partition(|old| supersedes(caller, &record.request, old));
         let most = service.config.runs.max_unfinished;
         if others.len() >= most as usize {
             return Err(Error::TooMany(format!("a tenant may have {most} runs queued or running")));
@@ -98,22 +98,20 @@ impl Runs {
         }
         let run = record.run.clone();
         service.store.save_run(&record).await?;
-        for (node, old) in older {
+        for old in older {
             let detail = format!("run {id} of the same concurrency group took its place");
-            self.stop_at(&node, old.id, *Failure::user(RunReason::Superseded, detail).0).await;
+            self.stop_anywhere(old.id, *Failure::user(RunReason::Superseded, detail).0).await;
         }
         self.launch(record, log);
         Ok(run)
     }
 
-    /// Each with its node.
-    async fn unfinished(&self, tenant: &str) -> anyhow::Result<Vec<(String, RunRecord)>> {
-        let store = &self.service.store;
+    async fn unfinished(&self, tenant: &str) -> anyhow::Result<Vec<RunRecord>> {
         if self.service.cluster.is_some() {
-            return store.unfinished_runs_of(tenant).await;
+            return self.service.store.unfinished_runs_of(tenant).await;
         }
         let jobs = self.select(|job| job.tenant == tenant);
-        Ok(jobs.iter().map(|job| (store.own_node().into(), job.read(RunRecord::clone))).collect())
+        Ok(jobs.iter().map(|job| job.read(RunRecord::clone)).collect())
     }
 }
 

@@ -35,6 +35,7 @@ pub(super) struct Newborn {
     pub revived: Revived,
     pub disk_mib: u32,
     pub snapshot_id: Option<Id>,
+    pub reserved: Arc<Reserved>,
 }
 
 enum Origin {
@@ -116,7 +117,7 @@ impl Service {
         self.authorise(caller, &settings.policy, &Policy::default())?;
         let (this, tenant, boot) = (self.clone(), caller.tenant.clone(), request.boot);
         self.detach(async move {
-            let (_busy, _reserved) = (this.machines.foreground.busy(), reserved);
+            let (_busy, reserved) = (this.machines.foreground.busy(), Arc::new(reserved));
             let (revived, snapshot_id, processes) = match origin {
                 Origin::Template(variant) => {
                     let (Fresh { machine, snapshot }, started_from) =
@@ -137,8 +138,17 @@ impl Service {
             }
             let past = if snapshot_id.is_some() { Past::Unknown } else { Past::NoStricter };
             revived.machine.limit(settings.rates, past).await?;
-            let newborn =
-                Newborn { id, tenant, settings, policy, room, revived, disk_mib, snapshot_id };
+            let newborn = Newborn {
+                id,
+                tenant,
+                settings,
+                policy,
+                room,
+                revived,
+                disk_mib,
+                snapshot_id,
+                reserved,
+            };
             let sandbox = this.register(newborn, &processes).await?;
             METRICS.create_seconds.observe(began.elapsed().as_secs_f64());
             Ok(sandbox)
@@ -226,8 +236,17 @@ impl Service {
         newborn: Newborn,
         processes: &[ProcessRecord],
     ) -> Result<rest::Sandbox> {
-        let Newborn { id, tenant, settings, policy, room, revived, disk_mib, snapshot_id } =
-            newborn;
+        let Newborn {
+            id,
+            tenant,
+            settings,
+            policy,
+            room,
+            revived,
+            disk_mib,
+            snapshot_id,
+            reserved,
+        } = newborn;
         let started_from = revived.started_from;
         let mut record = SandboxRecord {
             version: RECORD_VERSION,
@@ -259,9 +278,13 @@ impl Service {
         fault::step("create.claimed").map_err(anyhow::Error::from)?;
         if let Err(error) = self.store.save_sandbox(&record, &inherited).await {
             // The write may have landed all the same.
-            if self.store.forget_sandbox(id).await.is_err() {
+            if self.store.take_back_sandbox(id).await.is_err() {
                 let store = self.store.clone();
-                tokio::spawn(async move { upkeep::persist(|| store.forget_sandbox(id)).await });
+                tokio::spawn(async move {
+                    // A repeat of the request must not make this id meanwhile.
+                    let _reserved = reserved;
+                    upkeep::persist(|| store.take_back_sandbox(id)).await;
+                });
             }
             self.remove_directory(id).await.ok();
             return Err(error.into());

@@ -60,7 +60,7 @@ impl Service {
         let (this, caller) = (self.clone(), caller.clone());
         self.detach(async move {
             // Whole, so that a repeat waits for this even after the caller has left.
-            let reserved = reserved;
+            let reserved = Arc::new(reserved);
             let source = parent.ask(|owner| Box::pin(owner.source(Keep::Forking))).await?;
             fault::step("fork.captured").map_err(anyhow::Error::from)?;
             let make = async |((&id, settings), made): ((_, Settings), Option<rest::Sandbox>)| {
@@ -87,6 +87,7 @@ impl Service {
                     revived,
                     disk_mib,
                     snapshot_id: None,
+                    reserved: reserved.clone(),
                 };
                 this.register(newborn, &source.processes).await
             };

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use blastwall_protocol::rest::{EndReason, EventKind, OnExpiry, State};
@@ -10,9 +11,9 @@ use chrono::Utc;
 use super::owner::Owner;
 use super::quota::Room;
 use super::state::settle;
-use super::{Result, Service, approval, process};
+use super::{Error, Result, Service, approval, process};
 use crate::id::Id;
-use crate::machine::Adopted;
+use crate::machine::{Adopted, back_off};
 use crate::store::SandboxRecord;
 
 impl Service {
@@ -73,21 +74,33 @@ impl Service {
             if changed {
                 owner.announce(record.state).await;
             }
-            let room =
-                record.machine.is_some().then(|| self.occupy(&owner.sandbox.account, &record));
-            let adopted = adopted.zip(room);
+            // One whose VMM has gone gives its share back at once.
+            let adopted = adopted.zip(
+                record.machine.is_some().then(|| self.occupy(&owner.sandbox.account, &record)),
+            );
             let lost = record.machine.filter(|_| adopted.is_none());
-            let salvaged = match lost {
-                Some(machine) => owner
-                    .salvage(machine.id)
-                    .await
-                    .with_context(|| format!("cannot save the disk of sandbox {}", record.id))?,
-                None => false,
+            let mut salvaged = match &lost {
+                Some(machine) => owner.salvage(machine.id).await,
+                None => Ok(false),
             };
+            // An outage must not keep this node from its other sandboxes.
+            if !salvaged.as_ref().is_err_and(Error::is_outage) {
+                salvaged = Ok(salvaged
+                    .with_context(|| format!("cannot save the disk of sandbox {}", record.id))?);
+            }
             tokio::spawn(async move {
+                let mut pause = Duration::ZERO;
+                while let (Err(error), Some(machine)) = (&salvaged, &lost) {
+                    tracing::warn!(sandbox = %record.id, "cannot save its disk yet: {error}");
+                    pause = back_off(pause);
+                    tokio::time::sleep(pause).await;
+                    salvaged = owner.salvage(machine.id).await;
+                }
                 if let Some((adopted, room)) = adopted {
                     owner.reconnect(adopted, room).await;
-                } else if salvaged && let Err(error) = owner.wake(None).await {
+                } else if matches!(salvaged, Ok(true))
+                    && let Err(error) = owner.wake(None).await
+                {
                     tracing::warn!(sandbox = %record.id, "it stays paused, since it cannot be booted now: {error}");
                 }
                 // The last daemon may have died between a violation and its pause.

@@ -267,14 +267,6 @@ async fn save_chain(db: &mut AnyConnection, chain: &ChainRow) -> Result<()> {
 }
 
 #[cfg(test)]
-impl Store {
-    /// Does what someone with the database file could.
-    pub async fn tamper(&self, sql: &str) {
-        sqlx::raw_sql(sql).execute(&self.writer).await.unwrap();
-    }
-}
-
-#[cfg(test)]
 mod tests {
     use super::*;
 

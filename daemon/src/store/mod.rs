@@ -9,6 +9,7 @@ mod builds;
 mod cluster;
 mod idempotency;
 mod journals;
+mod keepalive;
 mod keys;
 mod open;
 mod outage;

@@ -5,6 +5,7 @@
 
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,7 +17,7 @@ use sqlx::migrate::{Migration, MigrationSource, Migrator};
 use sqlx::{AnyConnection, AnyPool, Connection, Executor};
 use url::Url;
 
-use super::{DATABASE_FILE, Engine, Store};
+use super::{DATABASE_FILE, Engine, Store, keepalive};
 use crate::config::Config;
 use crate::host::layout::write_whole;
 use crate::id::Id;
@@ -125,9 +126,19 @@ impl Store {
         let migrator = Migrator::new(ForPostgres).await?;
         migrator.run_direct(&mut first).await.context("cannot migrate the database")?;
         first.close().await.ok();
-        let pool = with_session(POSTGRES_SESSION).max_connections(connections);
+        let (server, pool) =
+            (Arc::new(url.clone()), AnyPoolOptions::new().max_connections(connections));
+        let engine = Engine::Postgres(server.clone());
+        let pool = pool.after_connect(move |connection, _| {
+            let server = server.clone();
+            Box::pin(async move {
+                if let Err(error) = keepalive::watch(server).await {
+                    tracing::warn!("cannot watch a connection to the database: {error:#}");
+                }
+                connection.execute(POSTGRES_SESSION).await.map(drop)
+            })
+        });
         let pool = pool.acquire_timeout(patience).connect_lazy(url.as_str())?;
-        let engine = Engine::Postgres(url.clone().into());
         Ok(Self { writer: pool.clone(), readers: pool, engine, node: node.into() })
     }
 }
@@ -141,17 +152,14 @@ pub(super) async fn connect(url: &Url) -> Result<AnyConnection> {
     Ok(connection)
 }
 
-fn with_session(sql: &'static str) -> AnyPoolOptions {
-    sqlx::any::install_default_drivers();
-    AnyPoolOptions::new().after_connect(move |connection, _| {
-        Box::pin(async move { connection.execute(sql).await.map(drop) })
-    })
-}
-
 async fn sqlite(dir: &Path, mode: &str, session: &'static str, size: u32) -> Result<AnyPool> {
     let path = std::path::absolute(dir.join(DATABASE_FILE))?;
     let path = percent_encode(path.as_os_str().as_encoded_bytes(), ESCAPED);
-    let pool = with_session(session).max_connections(size).test_before_acquire(false);
+    sqlx::any::install_default_drivers();
+    let pool = AnyPoolOptions::new().max_connections(size).test_before_acquire(false);
+    let pool = pool.after_connect(move |connection, _| {
+        Box::pin(async move { connection.execute(session).await.map(drop) })
+    });
     let pool = pool.idle_timeout(None).max_lifetime(None);
     Ok(pool.connect(&format!("sqlite://{path}?mode={mode}")).await?)
 }

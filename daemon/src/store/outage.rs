@@ -1,9 +1,13 @@
 //! Tells a database that is away for now from one that refuses a statement.
 
-use anyhow::Result;
+use std::time::Duration;
 
-/// Each attempt waits for a connection, so these outlast a restart of the server.
-const ATTEMPTS: u32 = 3;
+use anyhow::Result;
+use tokio::time::{Instant, sleep};
+
+/// The pool waits for a server that refuses connections, but not for one that cannot be found.
+const PATIENCE: Duration = Duration::from_secs(15);
+const PAUSE: Duration = Duration::from_millis(250);
 
 fn cause(error: &anyhow::Error) -> Option<&sqlx::Error> {
     error.chain().find_map(|cause| cause.downcast_ref())
@@ -33,13 +37,19 @@ pub fn is_about_a_nul(error: &anyhow::Error) -> bool {
 /// For a write that is safe to repeat. One that a broken connection cut short may have landed, and
 /// only repeating it tells.
 pub(super) async fn surely<T, F: Future<Output = Result<T>>>(write: impl Fn() -> F) -> Result<T> {
-    for _ in 1..ATTEMPTS {
+    let deadline = Instant::now() + PATIENCE;
+    let mut is_first = true;
+    loop {
         match write().await {
             Err(error)
                 if is_outage(&error)
-                    && !matches!(cause(&error), Some(sqlx::Error::PoolTimedOut)) => {}
+                    && (is_first || Instant::now() < deadline)
+                    && !matches!(cause(&error), Some(sqlx::Error::PoolTimedOut)) =>
+            {
+                sleep(PAUSE).await
+            }
             outcome => return outcome,
         }
+        is_first = false;
     }
-    write().await
 }

@@ -47,6 +47,30 @@ pub async fn open_sqlite() -> (Store, tempfile::TempDir) {
     (Store::open(dir.path(), "node").await.unwrap(), dir)
 }
 
+impl Store {
+    /// Does what someone with the database could.
+    pub async fn tamper(&self, sql: &str) {
+        sqlx::raw_sql(sql).execute(&self.writer).await.unwrap();
+    }
+
+    /// As a full disk would.
+    pub async fn refuse_inserts(&self, table: &str) {
+        let sql = match self.is_postgres() {
+            true => format!("ALTER TABLE {table} ADD CONSTRAINT no_room CHECK (false) NOT VALID"),
+            false => format!(
+                "CREATE TRIGGER no_room BEFORE INSERT ON {table}
+                 BEGIN SELECT RAISE(ABORT, 'database or disk is full'); END"
+            ),
+        };
+        self.tamper(&sql).await;
+    }
+
+    pub async fn allow_inserts(&self, table: &str) {
+        let on_postgres = format!("ALTER TABLE {table} DROP CONSTRAINT no_room");
+        self.tamper(if self.is_postgres() { &on_postgres } else { "DROP TRIGGER no_room" }).await;
+    }
+}
+
 #[test]
 fn a_record_from_a_newer_release_is_refused() {
     let newer = PROCESS_1.replace("\"version\": 1", "\"version\": 2");
@@ -95,6 +119,20 @@ async fn stale_writes_change_nothing() {
 
     store.forget_sandbox(record.id).await.unwrap();
     assert!(store.processes(record.id, ALL).await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn no_node_writes_or_takes_back_what_is_anothers() {
+    let ((store, _dir), record) = (open().await, sandbox());
+    let other = Store { node: "other".into(), ..store.clone() };
+    store.save_sandbox(&record, &[]).await.unwrap();
+    other.save_sandbox(&SandboxRecord { epoch: 9, ..record.clone() }, &[]).await.unwrap_err();
+    other.save_process("a", record.id, &process()).await.unwrap();
+    other.take_back_sandbox(record.id).await.unwrap();
+    assert_eq!(store.sandbox("a", record.id).await.unwrap().unwrap().epoch, record.epoch);
+    assert!(store.processes(record.id, ALL).await.unwrap().is_empty());
+    store.take_back_sandbox(record.id).await.unwrap();
+    assert!(!store.sandbox_exists(record.id).await.unwrap());
 }
 
 #[tokio::test]

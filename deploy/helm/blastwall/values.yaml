@@ -20,6 +20,9 @@ storage:
 
 leaseSeconds: 60
 
+# How browsers reach the Service's port 7421, such as https://*.preview.example.org.
+previewUrl: ""
+
 # More of the daemon's configuration, as TOML. It is kept in a ConfigMap.
 config: ""
 env: []

@@ -13,7 +13,7 @@ use hyper_util::rt::TokioIo;
 use super::repeat::Unsent;
 use crate::api::problem::Problem;
 use crate::api::relay::drop_hop_headers;
-use crate::cluster::{Cluster, Node, Passage, Unconnected, Unreachable};
+use crate::cluster::{Cluster, Node, Passage, Unconnected};
 use crate::metrics::METRICS;
 use crate::sandbox::Error;
 
@@ -29,17 +29,7 @@ pub async fn pass_on(
     let upgrade =
         request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
     drop_hop_headers(request.headers_mut(), upgrade.is_some());
-    let mut view = cluster.view.subscribe();
-    // A connection to a node that is cut off would take a quarter of an hour to fail.
-    let lost = async {
-        view.wait_for(|nodes| nodes.get(&node.id).is_some_and(|it| it.lost && !node.lost))
-            .await
-            .ok();
-        Unreachable("its lease has run out".into()).into()
-    };
-    let outcome = tokio::select! {
-    response = cluster.link.send(&node, passage, request) => response,
-    error = lost => Err(error)};
+    let outcome = cluster.unless_lost(&node, cluster.link.send(&node, passage, request)).await;
     let mut response = match outcome {
         Ok(response) => response,
         Err(error) => {

@@ -64,11 +64,15 @@ async fn answer(State(this): State<Dispatcher>, mut request: Request, next: Next
     let mut passage = came.unwrap_or(Passage { listener: this.listener, ..Passage::default() });
     let holder = this.holder(&request);
     let is_operator = holder.as_ref().is_some_and(|holder| holder.has(Scope::Operator));
-    let mut response = match this.destination(holder, &mut passage, &mut request).await {
+    let mut response = match this.destination(holder.clone(), &mut passage, &mut request).await {
         Ok(None) => next.run(request).await,
         Ok(Some(node)) => {
             request.extensions_mut().insert(node);
             request.extensions_mut().insert(passage);
+            // So that the connection counts as its tenant's.
+            if let Some(holder) = holder {
+                request.extensions_mut().insert(holder);
+            }
             return this.forwarding.oneshot(request).await.into_response();
         }
         Err(Problem(problem)) => {
@@ -191,8 +195,13 @@ impl Dispatcher {
                 let wish = parse_json(&bytes).ok();
                 request.headers_mut().remove(header::EXPECT);
                 *request.body_mut() = bytes.into();
-                let Some(wish) = wish else { return Ok(None) };
-                return Ok(service.place(holder, wish).await);
+                let placed = match wish {
+                    Some(wish) => service.place(holder, wish).await,
+                    None => None,
+                };
+                // A node that drains leaves it to another to say what is wrong with a request.
+                return Ok(placed
+                    .or_else(|| directory.shelter(&self.cluster.id, None).filter(|_| !is_open)));
             }
             (Subject::Leader, _) if may_place => return Ok(directory.leader().cloned()),
             (Subject::NewRun, Some(_)) if may_place => return Ok(self.api.runs.place()),

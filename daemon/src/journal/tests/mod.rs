@@ -23,7 +23,7 @@ struct Rig {
     journals: Arc<Journals>,
     record: SandboxRecord,
     journal: Arc<Journal>,
-    dir: tempfile::TempDir,
+    _dir: tempfile::TempDir,
 }
 
 impl Rig {
@@ -43,7 +43,7 @@ impl Rig {
         let journals = journals(store.clone());
         let journal = journals.open(&record);
         journal.created(&record);
-        Self { store, journals, record, journal, dir }
+        Self { store, journals, record, journal, _dir: dir }
     }
 
     async fn store_ending(&mut self) {

@@ -3,7 +3,6 @@ use std::time::Duration;
 
 use blastwall_protocol::rest::{HostSummary, Peaks, SecretSummary, ViolationKind};
 use futures::{StreamExt, TryStreamExt};
-use sqlx::Connection;
 
 use super::*;
 use crate::egress::policy::Seen;
@@ -11,12 +10,6 @@ use crate::id::Id;
 use crate::store::EventRecord;
 
 impl Rig {
-    async fn execute(&self, sql: &str) {
-        let url = format!("sqlite://{}", self.dir.path().join("blastwall.db").display());
-        let mut db = sqlx::SqliteConnection::connect(&url).await.unwrap();
-        sqlx::raw_sql(sql).execute(&mut db).await.unwrap();
-    }
-
     async fn wait_until_stored(&self, count: usize) {
         let stored = async {
             while self.stored().await != count {
@@ -176,12 +169,11 @@ async fn a_silent_stream_has_keepalives_whose_id_is_a_cursor() {
 async fn a_full_disk_hides_nothing_and_loses_nothing() {
     let rig = Rig::new().await;
     rig.wait_until_stored(1).await;
-    let full = "SELECT RAISE(ABORT, 'database or disk is full')";
-    rig.execute(&format!("CREATE TRIGGER no_room BEFORE INSERT ON events BEGIN {full}; END")).await;
+    rig.store.refuse_inserts("events").await;
     rig.journal.record(lookup("example.com"));
     assert_eq!(types(&rig.events().await), "created lookup");
     assert_eq!((rig.receipt().await.hosts[0].blocked, rig.stored().await), (1, 1));
-    rig.execute("DROP TRIGGER no_room").await;
+    rig.store.allow_inserts("events").await;
     rig.wait_until_stored(2).await;
 }
 

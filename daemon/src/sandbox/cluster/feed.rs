@@ -15,7 +15,7 @@ use crate::sandbox::Service;
 use crate::sandbox::activity::Activity;
 use crate::store::Change;
 
-/// A connection that was open through a partition can hang.
+/// A node that takes longer to read the changes serves nothing until it has.
 const PATIENCE: Duration = Duration::from_secs(15);
 
 pub struct Feed {
@@ -91,10 +91,13 @@ impl Service {
         while beats.changed().await.is_ok() {
             self.audit.lead(cluster.leads());
             let both = async { self.catch_up().await.and(self.audit.look_for_others().await) };
-            match tokio::time::timeout(PATIENCE, both).await {
-                Ok(Ok(())) => cluster.caught_up(),
-                Ok(Err(error)) => tracing::warn!("cannot read the cluster's changes: {error:#}"),
-                Err(_) => tracing::warn!("reading the cluster's changes takes too long"),
+            match tokio::time::timeout(PATIENCE, both).await.unwrap_or_else(|late| Err(late.into()))
+            {
+                Ok(()) => cluster.caught_up(),
+                Err(error) => {
+                    tracing::warn!("cannot read the cluster's changes: {error:#}");
+                    cluster.fell_behind();
+                }
             }
         }
     }

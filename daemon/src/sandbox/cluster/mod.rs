@@ -9,6 +9,7 @@ mod fence;
 mod keep;
 mod lost;
 mod moves;
+mod outage;
 mod place;
 
 pub use feed::Feed;

@@ -168,7 +168,7 @@ impl Sandbox {
         let Some(cluster) = &self.service.cluster else { return Ok(()) };
         let mut pause = Duration::ZERO;
         for _ in 0..WAKE_ATTEMPTS {
-            match cluster.link.call(&to, &Call::Receive { sandbox: self.id, wake }).await {
+            match cluster.call(&to, &Call::Receive { sandbox: self.id, wake }).await {
                 Err(error) if wake => {
                     tracing::warn!(sandbox = %self.id, "it has moved, and is still paused: {error}")
                 }

@@ -84,7 +84,7 @@ impl Service {
                 calls.push(async move {
                     let node = cluster.node(&node).await?;
                     let node = node.ok_or_else(|| Unreachable("it has left".into()))?;
-                    cluster.link.call(&node, &Call::Destroy { sandboxes }).await.map(drop)
+                    cluster.call(&node, &Call::Destroy { sandboxes }).await.map(drop)
                 });
             }
             join_all(calls).await.into_iter().collect::<anyhow::Result<()>>()?;

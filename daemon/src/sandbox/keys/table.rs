@@ -105,14 +105,19 @@ impl Keys {
 
     /// For a key that another node has made, given another maker, or revoked.
     pub(in crate::sandbox) fn take_up(&self, id: Id, record: Option<KeyRecord>) {
-        match record {
-            Some(record) => self.table.write().put(record),
-            // The keys that it made have changes of their own.
-            None => {
-                let mut table = self.table.write();
-                table.by_id.get(&id).inspect(|held| held.revoked.cancel());
-                table.remove(id);
-            }
+        let is_stored = record.is_some();
+        let works = record.is_some_and(|record| {
+            let mut table = self.table.write();
+            let has_maker = table.has_maker(&record);
+            table.put(record);
+            has_maker
+        });
+        // The node that revoked its maker may not have known of it yet.
+        if !works {
+            self.revoke(vec![id]);
+        }
+        if !is_stored {
+            self.remove(&[id]);
         }
     }
 
@@ -236,4 +241,41 @@ impl Table {
 fn weight(record: &KeyRecord) -> usize {
     let json = serde_json::to_vec(&(&record.ceilings, &record.secrets));
     1 + json.map_or(0, |json| json.len() / 1024)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key(made_by: Option<Id>) -> KeyRecord {
+        let id = Id::generate();
+        KeyRecord {
+            version: 1,
+            id,
+            tenant: DEFAULT_TENANT.into(),
+            hash: id.into(),
+            scopes: [].into(),
+            secrets: [].into(),
+            created_at: Utc::now(),
+            expires_at: None,
+            sandbox_id: None,
+            ceilings: Vec::new(),
+            made_by,
+        }
+    }
+
+    #[test]
+    fn a_key_that_another_node_made_during_its_makers_revocation_does_not_work() {
+        let (keys, maker) = (Keys::new(Tenants::default()), key(None));
+        let [early, late, adopted] = [(); 3].map(|()| key(Some(maker.id)));
+        for record in [&maker, &early, &adopted, &KeyRecord { made_by: None, ..adopted.clone() }] {
+            keys.take_up(record.id, Some(record.clone()));
+        }
+        keys.take_up(maker.id, None);
+        keys.take_up(late.id, Some(late.clone()));
+        let works = |key: &KeyRecord| {
+            keys.table.read().by_id.get(&key.id).is_some_and(|held| !held.revoked.is_cancelled())
+        };
+        assert_eq!([&maker, &early, &late, &adopted].map(works), [false, false, false, true]);
+    }
 }

@@ -104,12 +104,10 @@ impl Store {
         query.fetch_optional(&self.readers).await?.map(decode).transpose()
     }
 
-    /// On all nodes, each with its node.
-    pub async fn unfinished_runs_of(&self, tenant: &str) -> Result<Vec<(String, RunRecord)>> {
-        let sql = "SELECT node, record FROM runs WHERE expires_at IS NULL AND tenant = $1";
-        let rows: Vec<(String, String)> =
-            sqlx::query_as(sql).bind(tenant).fetch_all(&self.readers).await?;
-        rows.into_iter().map(|(node, record)| Ok((node, decode(record)?))).collect()
+    /// On all nodes.
+    pub async fn unfinished_runs_of(&self, tenant: &str) -> Result<Vec<RunRecord>> {
+        let sql = "SELECT record FROM runs WHERE expires_at IS NULL AND tenant = $1";
+        decode_all(sqlx::query_scalar(sql).bind(tenant).fetch_all(&self.readers).await?)
     }
 
     /// The lost nodes that still have something.

@@ -96,6 +96,12 @@ impl Store {
         Ok(ids.iter().map(|id| id.parse()).collect::<Result<_, _>>()?)
     }
 
+    /// For a create that failed. One that another node has made since stays.
+    pub async fn take_back_sandbox(&self, id: Id) -> Result<()> {
+        let delete = sqlx::query("DELETE FROM sandboxes WHERE id = $1 AND node = $2");
+        Ok(delete.bind(id.to_string()).bind(&self.node).execute(&self.writer).await.map(drop)?)
+    }
+
     pub async fn forget_sandbox(&self, id: Id) -> Result<()> {
         sqlx::query("DELETE FROM sandboxes WHERE id = $1")
             .bind(id.to_string())

@@ -22,6 +22,9 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 listen = "0.0.0.0:7420"
 preview_listen = "0.0.0.0:7421"
 metrics_listen = "0.0.0.0:7422"
+{{- with .Values.previewUrl }}
+preview_url = {{ quote . }}
+{{- end }}
 {{ .Values.config }}
 
 [cluster]
