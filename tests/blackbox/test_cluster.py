@@ -235,6 +235,8 @@ def test_keys_secrets_approvals_and_suspensions_reach_every_node_before_the_answ
         headers = {"Blastwall-Tenant": tenant.name, "Blastwall-Node": "c"}
         made = c.api.request("POST", "/v1/sandboxes", {"policy": policy}, headers=headers)
         sandbox = Sandbox(tenant.api, made.json(201))
+        asked = {"sandbox_id": sandbox.id, "command": "touch it"}
+        assert tenant.api.post("/v1/policy-checks", asked).json()["decision"]["action"] == "ask"
         with threads(1) as pool:
             held = pool.submit(sandbox.run, "touch approved && echo $TOKEN")
             Approval(b.view(sandbox)).approve()

@@ -27,7 +27,7 @@ impl Service {
         let (policy, ceilings, path) = match (given.await?, &asked.sandbox_id) {
             (Some(policy), None) => (policy, caller.ceilings.to_vec(), None),
             (None, Some(id)) => {
-                let settings = self.find(caller, id).await?.settings();
+                let settings = self.record_of(caller, id).await?.settings;
                 (settings.policy, settings.ceilings, settings.env.get("PATH").cloned())
             }
             _ => {
