@@ -28,17 +28,14 @@ def _cluster(workspace, postgres, s3, watch_log):
     storage = {"cache_mib": 0, "collect_after_seconds": tier.scaled(20, lab=600)}
     settings = {"storage": storage, "runs": {"concurrency": 1}}
     with Cluster(workspace / "cluster", postgres, s3, watch_log, **settings) as cluster:
-        cluster.heal()
-        cluster.nodes[0].create().destroy()
-        until(lambda: cluster.sql("SELECT 1 FROM objects WHERE name LIKE 'blobs/state-%'"), "it")
+        cluster.start()
         yield cluster
 
 
 @pytest.fixture
 def cluster(_cluster):
     yield _cluster
-    _cluster.heal()
-    _cluster.destroy_sandboxes()
+    _cluster.reset()
 
 
 def everywhere(cluster, call, times=2):
@@ -275,9 +272,7 @@ def test_a_template_built_on_one_node_serves_the_others_without_a_boot(cluster):
     a.request("POST", "/v1/templates", template).expect(202)
     assert b"Booting" in b.api.get("/v1/templates/shared/logs").expect(200).body
     assert b"Booting" in c.api.get("/v1/templates/shared/logs").expect(200).body
-    parts = "SELECT 'blobs/' || (manifest::json#>>ARRAY[part, 'id']) FROM template_snapshots"
-    parts += ", unnest(ARRAY['disk', 'memory', 'state']) part EXCEPT SELECT name FROM objects"
-    until(lambda: not cluster.sql(parts), "its snapshot to be uploaded")
+    cluster.wait_for_uploads()
     boots = c.api.metric("blastwall_snapshot_builds_total")
     assert c.create(template="shared").run("cat /tmp/hook") == "hook\n"
     assert c.api.metric("blastwall_snapshot_builds_total") == boots

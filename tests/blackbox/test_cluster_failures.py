@@ -25,17 +25,14 @@ pytestmark = pytest.mark.timeout(4 * tier.PATIENCE)
 def _cluster(workspace, postgres, s3, watch_log):
     egress = {"private": [{"networks": [f"{CLIENT}/32"]}]}
     with Cluster(workspace / "failing", postgres, s3, watch_log, egress=egress) as cluster:
-        cluster.heal()
-        cluster.nodes[0].create().destroy()
-        until(lambda: cluster.sql("SELECT 1 FROM objects WHERE name LIKE 'blobs/state-%'"), "it")
+        cluster.start()
         yield cluster
 
 
 @pytest.fixture
 def cluster(_cluster):
     yield _cluster
-    _cluster.heal()
-    _cluster.destroy_sandboxes()
+    _cluster.reset()
 
 
 @pytest.fixture

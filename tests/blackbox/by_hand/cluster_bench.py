@@ -35,12 +35,8 @@ pytestmark = pytest.mark.timeout(3000)
 @pytest.fixture(scope="module")
 def cluster(workspace, postgres, s3, watch_log):
     with Cluster(workspace / "bench", postgres, s3, watch_log) as cluster:
-        cluster.heal()
+        cluster.start()
         cluster.sql("CREATE EXTENSION pg_stat_statements")
-        cluster.nodes[0].create().destroy()
-        until(
-            lambda: cluster.sql("SELECT 1 FROM objects WHERE name LIKE 'blobs/sha%' OFFSET 3"), "it"
-        )
         yield cluster
 
 

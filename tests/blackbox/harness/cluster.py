@@ -130,7 +130,21 @@ class Cluster:
         for node in self.nodes:
             until(lambda node=node: set(self.states(node).values()) == {"ready"}, "all nodes")
 
-    def destroy_sandboxes(self):
+    def start(self):
+        """Returns once no node needs to boot `base`, or is busy uploading it."""
+        self.heal()
+        self.nodes[0].create().destroy()
+        self.wait_for_uploads()
+
+    def wait_for_uploads(self):
+        """Of templates' snapshots."""
+        parts = "'disk', 'memory', 'state', 'guest,kernel', 'guest,modules', 'guest,root'"
+        blob = "'blobs/' || (manifest::json #>> string_to_array(part || ',id', ','))"
+        needed = f"SELECT {blob} FROM template_snapshots, unnest(ARRAY[{parts}]) part"
+        until(lambda: not self.sql(f"{needed} EXCEPT SELECT name FROM objects"), "the uploads")
+
+    def reset(self):
+        self.heal()
         api = self.nodes[0].api
         for sandbox in api.sandboxes():
             if sandbox["state"] != "ended":
