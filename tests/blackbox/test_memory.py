@@ -84,3 +84,25 @@ def test_memory_that_a_guest_frees_goes_back_to_the_host(own_daemon):
     pause(witness.sandbox)
     witness.assert_whole()
     assert api.create().run("echo whole") == "whole\n"
+
+
+@pytest.mark.heavy
+def test_with_reflinks_a_snapshot_and_its_clones_share_the_disk_and_the_memory(own_daemon):
+    with storage.small_disk(own_daemon, "xfs") as disk:
+        api = own_daemon.start(spare_slots=0)
+        witness = Witness(api.create())
+        # Past the guest's cache, so that it is on the disk alone.
+        witness.sandbox.run("yes | dd of=large bs=1M count=64 iflag=fullblock oflag=direct")
+        snapshot(witness.sandbox)
+        witness.change()
+        before, taken = disk.used_mib(), snapshot(witness.sandbox)
+        clones = [api.create(snapshot_id=taken["id"]) for _ in range(3)]
+        # Less than one copy of the file, where there would be four, and one of the memory.
+        assert disk.used_mib() - before < 64
+        heirs = [witness.inherited_by(clone) for clone in clones]
+        for each in [witness, *heirs]:
+            each.change()
+            pause(each.sandbox)
+        for each in [witness, *heirs]:
+            each.assert_whole()
+        assert clones[0].run("yes | head -c 64M | cmp - large; echo ${PIPESTATUS[2]}") == "0\n"

@@ -8,7 +8,7 @@ source "$(dirname -- "$0")/../../images/lib.sh"
 readonly PACKAGES=(
     busybox-static ca-certificates curl dbus docker-registry e2fsprogs git
     iproute2 kmod musl netbase nftables npm openssl postgresql procps python3 python3-h2
-    python3-pytest python3-websockets python3-yaml skopeo strace systemd tini tmux util-linux zstd
+    python3-pytest python3-websockets python3-yaml skopeo strace systemd tini tmux util-linux xfsprogs zstd
 )
 
 begin_isolated "$@"

@@ -107,6 +107,8 @@ fn secrets(config: &Config, file: Option<&Path>) -> Check {
     }
     let holds_secret = config.approvals.webhook_secret.is_some()
         || config.egress.proxy.is_some()
+        || config.database_url().is_ok_and(|url| url.is_some_and(|url| url.password().is_some()))
+        || config.storage.as_ref().is_some_and(|storage| storage.secret_access_key.is_some())
         || !config.traces.headers.is_empty()
         || !config.webhooks.is_empty();
     let keys =

@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import re
+import shutil
 import sqlite3
 import subprocess
 
@@ -13,6 +14,8 @@ from .wait import eventually
 
 # The blobs that belong to snapshots. The others are the guest image's.
 _OWN_BLOB = re.compile(r"(?:disk|memory|state)-[0-9a-f]{32}")
+# The options that make each, and those that mount it.
+_FILESYSTEMS = {"ext4": ("-b 4096 -m 0", "loop,noinit_itable"), "xfs": ("-m reflink=1", "loop")}
 
 
 def database(state, mode="ro"):
@@ -71,6 +74,10 @@ class SmallDisk:
                 if mib or error.errno != errno.ENOSPC:
                     raise
 
+    def used_mib(self):
+        _run("sync", "--file-system", self._filler.parent)
+        return shutil.disk_usage(self._filler.parent).used / tier.MIB
+
     def empty(self):
         self._filler.unlink(missing_ok=True)
         # The filesystem counts blocks as free, or as taken, only once it has written that down.
@@ -78,17 +85,20 @@ class SmallDisk:
 
 
 @contextlib.contextmanager
-def small_disk(daemon):
+def small_disk(daemon, filesystem="ext4"):
     """Covers the state directory with a copy of itself, so what happens there is thrown away."""
     daemon.start(spare_slots=0)
     daemon.reset()
-    image, mounted = daemon.home / "small.ext4", daemon.home / "small"
+    image, mounted = daemon.home / "small.img", daemon.home / "small"
     with contextlib.ExitStack() as stack:
         mounted.mkdir()
         stack.callback(mounted.rmdir)
-        _run("mke2fs", "-q", "-t", "ext4", "-b", "4096", "-m", "0", image, "4G")
+        image.touch()
         stack.callback(image.unlink)
-        _run("mount", "-o", "loop,noinit_itable", image, mounted)
+        os.truncate(image, 4096 * tier.MIB)
+        making, mounting = _FILESYSTEMS[filesystem]
+        _run(f"mkfs.{filesystem}", "-q", *making.split(), image)
+        _run("mount", "-o", mounting, image, mounted)
         stack.callback(_run, "umount", "--lazy", mounted)
         _run("cp", "-a", daemon.state.path, mounted / "state")
         _run("mount", "--bind", mounted / "state", daemon.state.path)
