@@ -57,6 +57,12 @@ def test_doctor_advises_on_hardening_without_failing(own_daemon, scratch, unconf
     assert f"chmod go= {scratch}/admin.key" in fixes["state"]
     assert f"chmod o= {own_daemon.config}" in fixes["config"]
     assert "tls.certificate_file" in fixes["tls"]
+    for secret in [
+        {"database_url": "postgres://user:password@db.example.com/blastwall"},
+        {"storage": {"url": "s3://bucket", "access_key_id": "id", "secret_access_key": "key"}},
+    ]:
+        own_daemon.configure(**secret)
+        assert "chmod o=" in advice("")["config"]
 
 
 def test_doctor_boots_and_restores_a_guest_beside_a_running_daemon(daemon, box, unconfigured_cli):
