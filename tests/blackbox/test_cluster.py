@@ -332,6 +332,11 @@ def test_a_node_that_does_not_belong_says_why_and_changes_nothing(cluster, postg
     assert "go together" in refusal(storage=None)
     assert "set `database_url`" in refusal(cluster=None, storage=None, database_url=None)
     assert "does not hold this cluster's" in refusal(storage={"url": "s3://sandboxes/other"})
+    layout = c.state.layout()
+    twin = layout | {"node": cluster.nodes[0].state.layout()["id"]}
+    (c.state.path / "layout.json").write_text(json.dumps(twin))
+    assert "node a runs on a copy" in refusal()
+    (c.state.path / "layout.json").write_text(json.dumps(layout))
     master = c.state.path / "master.key"
     master.write_text("0" * 64)
     assert "master.key is not the key" in refusal()

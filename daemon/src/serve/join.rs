@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use rustls::pki_types::CertificateDer;
@@ -12,8 +13,11 @@ use crate::config::Config;
 use crate::host::layout::{DataDir, write_whole};
 use crate::machine::Machines;
 use crate::sandbox::Service;
-use crate::store::{Owned, Store};
+use crate::store::{NodeRow, Owned, Phase, Store};
 use crate::vault::Vault;
+
+/// A node that runs beats within this.
+const TWIN_SILENCE: Duration = Duration::from_secs(6);
 
 /// It exists once all that this node had stored on its own is in the bucket.
 fn mark(data: &DataDir) -> PathBuf {
@@ -51,6 +55,7 @@ impl Joining<'_> {
         if !mark(data).exists() {
             bucket.check().await.context("[storage]")?;
         }
+        refuse_twin(store, &record.address).await?;
         let cluster = Cluster::join(store.clone(), record, link, bucket).await?;
         match cluster.bucket.check().await {
             // A restart during an outage must not cost this node its sandboxes.
@@ -65,6 +70,27 @@ impl Joining<'_> {
         }
         Ok(Some(cluster))
     }
+}
+
+/// Two hosts with copies of one state directory would each end the other's sandboxes. The last
+/// daemon on this one is gone, so a lease that is still being renewed is a twin's.
+async fn refuse_twin(store: &Store, address: &str) -> anyhow::Result<()> {
+    let may_be_twin = |row: &NodeRow| {
+        row.record.address != address
+            && row.record.phase != Phase::Stopped
+            && row.silent_ms < TWIN_SILENCE.as_millis() as i64
+    };
+    let Some(first) = store.node(store.own_node()).await?.filter(may_be_twin) else {
+        return Ok(());
+    };
+    tokio::time::sleep(TWIN_SILENCE).await;
+    let beats = store.node(store.own_node()).await?.map(|row| row.beats);
+    ensure!(
+        beats == Some(first.beats),
+        "node {} runs on a copy of this state directory; a new node needs one with only the two keys",
+        first.record.name
+    );
+    Ok(())
 }
 
 /// For a single host that has just become a node. Nothing may be collected before.
