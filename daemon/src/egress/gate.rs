@@ -12,6 +12,7 @@ use blastwall_protocol::rest::{BlockedProtocol, BlockedReason};
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -37,6 +38,7 @@ pub struct Gate {
 #[derive(Default)]
 struct Shared {
     session: Mutex<Option<Arc<Session>>>,
+    held: watch::Sender<bool>,
     queries: Rate,
     connections: Rate,
 }
@@ -64,12 +66,23 @@ impl Gate {
         Ok(Gate { shared, _loops: loops.map(AbortOnDropHandle::new) })
     }
 
+    /// For a guest whose programs run on before it has its policy back. Until the gate is opened,
+    /// what they send waits, where it would be refused.
+    pub fn hold(&self) {
+        self.shared.held.send_replace(true);
+    }
+
     pub fn open(&self, session: Arc<Session>) {
         *self.shared.session.lock() = Some(session);
+        self.shared.held.send_replace(false);
     }
 }
 
 impl Shared {
+    async fn released(&self) {
+        self.held.subscribe().wait_for(|held| !held).await.ok();
+    }
+
     /// The session, if the gate is open, credited with the bytes that just arrived.
     fn session(&self, arrived: usize) -> Option<Arc<Session>> {
         self.session.lock().clone().inspect(|session| session.count_bytes(arrived))
@@ -90,6 +103,7 @@ async fn serve_datagrams(socket: UdpSocket, shared: Arc<Shared>) {
             sleep(REST_AFTER_ERROR).await;
             continue;
         };
+        shared.released().await;
         let session = shared.session(length);
         let request = Request::parse(&buffer[..length]);
         // An answer that does not fit the socket's queue is lost, like any datagram.
@@ -125,6 +139,7 @@ async fn serve_connections(
             sleep(REST_AFTER_ERROR).await;
             continue;
         };
+        shared.released().await;
         let within_limits = shared.connections.admit() && open.len() < MAX_CONNECTIONS;
         let (Ok(to), Ok(guest)) = (dialled(&stream), Peer::new(stream)) else { continue };
         let session = shared.session(1);

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::slot::Slot;
 use super::{CLOCK_TOLERANCE, Machine, Machines, START_PATIENCE, unix_nanos};
 use crate::config::Shape;
+use crate::egress::Gate;
 use crate::id::{self, Id};
 use crate::snapshot::{GuestImage, Manifest, VmmBuild, sparse};
 use crate::vmm::{self, file};
@@ -53,11 +54,13 @@ impl Machines {
         Ok(machine)
     }
 
-    /// The caller keeps the manifest pinned for as long as the machine lives.
+    /// The caller keeps the manifest pinned for as long as the machine lives. With `opens_soon`, the
+    /// guest's traffic waits for its gate to be opened.
     pub async fn restore(
         self: &Arc<Self>,
         manifest: &Manifest,
         kind: Restore,
+        opens_soon: bool,
     ) -> anyhow::Result<Machine> {
         ensure!(
             manifest.version <= Manifest::VERSION,
@@ -74,6 +77,7 @@ impl Machines {
             self.flats.of(&self.blobs, manifest, driver.memory_file_mode(), kind == Restore::Clone)
         );
         let (slot, memory) = (slot?, memory.context("cannot put the memory together")?);
+        slot.gate.iter().filter(|_| opens_soon).for_each(Gate::hold);
         let GuestImage { root, modules, .. } = &manifest.guest;
         let blobs = [
             ("root", root),
@@ -102,6 +106,7 @@ impl Machines {
             .adopt_slot(id, build)
             .await
             .with_context(|| format!("cannot adopt machine {id}"))?;
+        slot.iter().flat_map(|slot| &slot.gate).for_each(Gate::hold);
         Ok(slot.map(|slot| Adopted(slot, self.clone())))
     }
 

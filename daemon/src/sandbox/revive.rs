@@ -41,7 +41,10 @@ impl Service {
         let boot_reason = self.machines.obstacle(&origin, kind).or_else(asked);
         if boot_reason.is_none() {
             self.fetch(origin.blobs().collect()).await?;
-            let machine = self.machines.restore(&origin, kind).await?;
+            // `after_clone` has no network, and must not wait for one.
+            let opens_soon =
+                kind == Restore::Resume || origin.template.commands.after_clone.is_none();
+            let machine = self.machines.restore(&origin, kind, opens_soon).await?;
             if kind == Restore::Clone {
                 startup::after_clone(&machine, &origin.template, None).await?;
             }

@@ -75,7 +75,7 @@ impl Templates {
         log: Option<Sink<'_>>,
     ) -> Result<(Machine, Pinned), Fault> {
         let snapshot = self.snapshot(variant, log).await?;
-        let machine = self.machines.restore(&snapshot, Restore::Clone).await?;
+        let machine = self.machines.restore(&snapshot, Restore::Clone, false).await?;
         startup::after_clone(&machine, &snapshot.template, log).await?;
         Ok((machine, snapshot))
     }

@@ -67,6 +67,23 @@ async fn a_gate_is_closed_until_it_is_opened_and_after_it_is_dropped() {
 }
 
 #[tokio::test]
+async fn what_a_guest_sends_to_a_held_gate_is_served_once_that_is_opened() {
+    let rig = Rig::closed().await;
+    rig.set_policy(&["*", "127.0.0.1:PORT"], &[]).await;
+    let gate = rig.gate.as_ref().unwrap();
+    gate.hold();
+    let mut guest = rig.try_dial(Ipv4Addr::LOCALHOST, rig.port).await.unwrap();
+    let mut lookup = std::pin::pin!(rig.address_of(NAME));
+    let refused = tokio::time::timeout(std::time::Duration::from_millis(200), &mut lookup).await;
+    assert!(refused.is_err());
+    rig.assert_server_untouched().await;
+
+    gate.open(rig.session.clone());
+    lookup.await;
+    pass(&mut rig.accept().await, &mut guest, "hello").await;
+}
+
+#[tokio::test]
 async fn the_server_may_speak_first_and_half_close_is_passed_on() {
     let rig = Rig::serving().await;
     let (mut guest, mut server) = rig.connect(NAME).await;
