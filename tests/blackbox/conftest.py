@@ -173,6 +173,13 @@ def s3(workspace):
         yield server
 
 
+@pytest.fixture
+def cluster(_cluster):
+    """The `_cluster` of the test's file, which is reset afterwards."""
+    yield _cluster
+    _cluster.reset()
+
+
 @pytest.fixture(scope="session")
 def daemon(request, workspace, watch_log, _outside):
     egress = _outside.egress_settings() | {

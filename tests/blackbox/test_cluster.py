@@ -32,12 +32,6 @@ def _cluster(workspace, postgres, s3, watch_log):
         yield cluster
 
 
-@pytest.fixture
-def cluster(_cluster):
-    yield _cluster
-    _cluster.reset()
-
-
 def everywhere(cluster, call, times=2):
     """Makes the same call through all nodes at once."""
     with threads(3 * times) as pool:

@@ -30,12 +30,6 @@ def _cluster(workspace, postgres, s3, watch_log):
 
 
 @pytest.fixture
-def cluster(_cluster):
-    yield _cluster
-    _cluster.reset()
-
-
-@pytest.fixture
 def calls():
     """The connections that a server on the clients' network has taken, and its port."""
     taken = []
