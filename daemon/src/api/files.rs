@@ -12,6 +12,7 @@ use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::batches::in_batches;
 use super::extract::{Input, Path, Query, discard};
 use super::problem::{Problem, Result};
 use super::spec::Binary;
@@ -80,7 +81,7 @@ pub(super) fn serve(download: Download, media_type: &'static str) -> Response {
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::CACHE_CONTROL, "no-store"),
     ];
-    (headers, Body::from_stream(download.into_stream())).into_response()
+    (headers, Body::from_stream(in_batches(download.into_stream()))).into_response()
 }
 
 /// Write a file

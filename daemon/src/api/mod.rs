@@ -3,6 +3,7 @@
 mod approvals;
 mod audit;
 mod auth;
+mod batches;
 mod cluster;
 mod connections;
 mod console;
