@@ -138,10 +138,19 @@ async fn on_rig(
     }
     let mut series: Vec<_> = measures.into_iter().flat_map(|measure| measure.series).collect();
     if let Some(idle) = idle {
-        series.extend(idle.series(&rig, options).await?);
+        series.extend(or_failure(IDLE, idle.series(&rig, options).await));
     }
     if options.wants(DENSITY) {
-        series.extend(density::series(&rig, options).await?);
+        series.extend(or_failure(DENSITY, density::series(&rig, options).await));
     }
     Ok((Guests::describe(blastwall, &rig.bare.manifest)?, series))
+}
+
+/// A measure that cannot finish is a failed row, and does not take the finished ones with it.
+fn or_failure(of: Workload, outcome: anyhow::Result<Vec<Series>>) -> Vec<Series> {
+    outcome.unwrap_or_else(|error| {
+        let mut row = of.series("unfinished", "ms");
+        row.record(Err(error), true);
+        vec![row]
+    })
 }
