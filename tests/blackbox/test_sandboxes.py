@@ -139,3 +139,12 @@ def test_a_larger_disk_needs_no_new_snapshot(api, create):
     assert memory <= 256 * MIB
     assert 11264 * MIB < disk <= 12288 * MIB
     assert api.metric("blastwall_snapshot_builds_total") == builds
+
+
+def test_a_guests_kernel_has_no_work_that_would_keep_it_from_resting(box):
+    settings = "/proc/sys/kernel/watchdog /proc/sys/vm/compaction_proactiveness"
+    tracked = "/sys/fs/cgroup/cgroup.pressure /sys/fs/cgroup/workload/cgroup.pressure"
+    assert box.run(f"cat {settings} {tracked}").split() == ["0", "0", "0", "1"]
+    wakes = "grep ^voluntary /proc/$(pgrep -x kcompactd0)/status"
+    before, after = box.run(f"{wakes}; sleep 1.5; {wakes}").splitlines()
+    assert before == after

@@ -79,8 +79,10 @@ pub fn driver(kind: VmmKind) -> &'static dyn Driver {
 }
 
 /// What both VMMs tell the guest's kernel. A panic ends the VMM, after its message is printed.
+/// The lockup detector and proactive compaction would each keep waking an idle guest.
 const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 pci=off random.trust_cpu=on \
-                           i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd";
+                           i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd \
+                           nowatchdog sysctl.vm.compaction_proactiveness=0";
 
 fn guest_mac() -> String {
     blastwall_protocol::guest::addresses::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":")

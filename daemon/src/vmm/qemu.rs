@@ -30,12 +30,13 @@ const NO_CMPXCHG16B: &str = "clearcpuid=cx16";
 pub struct Qemu;
 
 /// The machine, less its network back end `net`. Saved device state fits only this exact one.
+/// The guest has no use for the PIT, which would wake QEMU 36 times a second.
 pub fn machine_args(shape: Shape) -> Vec<String> {
     let Shape { vcpus, memory_mib } = shape;
     let (memory, agent, mac) = (file::MEMORY, file::AGENT_SOCKET, super::guest_mac());
     let mut args = format!(
         "-nodefaults -no-user-config -display none -no-reboot -L /usr/share/qemu -L /usr/share/seabios \
-         -machine microvm,memory-backend=ram,acpi=on,rtc=on,suppress-vmdesc=on \
+         -machine microvm,memory-backend=ram,acpi=on,rtc=on,pit=off,suppress-vmdesc=on \
          -accel tcg,tb-size=256 -cpu max,-la57 \
          -smp {vcpus} -m {memory_mib} -global migration.send-configuration=off \
          -global virtio-mmio.force-legacy=false \
