@@ -3,6 +3,7 @@
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use blastwall_protocol::guest::{Channel, Failure, FailureKind, Frame, Identity, Reply, Request};
 
@@ -67,13 +68,16 @@ async fn answer(guest: Arc<Guest>, mut channel: Channel, request: Request) {
             .map_err(|error| from_io("measure usage", &error)),
         Request::Spawn(spawn) => {
             match processes.spawn(&spawn, guest.confiner.rules(&spawn.rules)) {
-                Ok(()) => return process::attach(processes, channel, &spawn.id, [0, 0]).await,
+                Ok(()) => {
+                    let linger = Duration::from_millis(spawn.linger_ms);
+                    return process::attach(processes, channel, &spawn.id, [0, 0], linger).await;
+                }
                 Err(failure) => Err(failure),
             }
         }
         Request::Attach { process, stdout_offset, stderr_offset } => {
             let offsets = [stdout_offset, stderr_offset];
-            return process::attach(processes, channel, &process, offsets).await;
+            return process::attach(processes, channel, &process, offsets, Duration::ZERO).await;
         }
         Request::ListProcesses => Ok(Reply::Processes(processes.list())),
         Request::Stdin { process, token, close } => {

@@ -32,6 +32,14 @@ def test_a_process_is_listed_and_inspected_while_it_runs_and_afterwards(api, box
     assert process.inspect() in api.get(f"{box.path}/processes").json()["items"]
 
 
+def test_a_silent_exec_gets_its_pid_while_it_runs(api, box):
+    with box.stream(["sleep", "infinity"]) as output:
+        path = f"{box.path}/processes/{output.process_id}"
+        pid = until(lambda: api.get(path).json()["pid"], "the pid")
+        box.run(f"kill {pid}")
+        assert output.finish()["signal"] == 15
+
+
 def test_a_process_that_cannot_start_says_so_at_once(box):
     started = Background(box, ["no-such-program"]).started
     assert started["pid"] is None

@@ -62,7 +62,8 @@ async fn start_process(
     Path(id): Path<String>,
     Input(request, once): Input<Exec>,
 ) -> Result<(StatusCode, Json<Process>)> {
-    Ok((StatusCode::CREATED, Json(api.service.spawn(&caller, &id, request, once).await?)))
+    let (process, _) = api.service.spawn(&caller, &id, request, once).await?;
+    Ok((StatusCode::CREATED, Json(process)))
 }
 
 /// List processes, newest first, also those that have exited

@@ -45,6 +45,9 @@ use crate::vmm::{self, Driver};
 /// How long a starting guest may take over any one step. Emulated ones on a busy host need it.
 const START_PATIENCE: Duration = Duration::from_secs(180);
 
+/// For a command whose pid nobody waits for. A short one then costs the guest one message, not two.
+pub const LINGER_MS: u64 = 100;
+
 /// Makes and removes this host's machines.
 pub struct Machines {
     pub platform: Platform,
@@ -288,6 +291,7 @@ pub async fn run(agent: &Client, user: &str, program: Program) -> anyhow::Result
         terminal: None,
         timeout_ms: None,
         kill_leftovers: false,
+        linger_ms: LINGER_MS,
         rules: Vec::new(),
     };
     let mut channel = agent.open(&Request::Spawn(spawn.into())).await?;

@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Fault;
 use crate::id::Id;
-use crate::machine::Machine;
+use crate::machine::{LINGER_MS, Machine};
 use crate::snapshot::TemplateInfo;
 
 const READY_SECONDS: u64 = 120;
@@ -209,6 +209,7 @@ impl Process {
             timeout_ms: limit.map(|limit| limit.as_millis() as u64),
             rules: Vec::new(),
             kill_leftovers: false,
+            linger_ms: LINGER_MS,
         };
         let channel = machine.agent.open(&Request::Spawn(spawn.into())).await?;
         Ok(Self { id, channel, tail: VecDeque::new() })

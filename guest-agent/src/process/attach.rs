@@ -1,6 +1,7 @@
 //! Streams a process's output and exit over one channel, and takes the host's acknowledgements.
 
 use std::io;
+use std::time::Duration;
 
 use blastwall_protocol::guest::{Channel, Control, Frame, Receiver, Reply, Sender, Stream};
 
@@ -10,7 +11,13 @@ const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
 const FRAME_BYTES: usize = 32 * 1024;
 
 /// Returns when the host releases the process, closes the channel or attaches anew.
-pub async fn attach(processes: &Processes, mut channel: Channel, id: &str, mut offsets: [u64; 2]) {
+pub async fn attach(
+    processes: &Processes,
+    mut channel: Channel,
+    id: &str,
+    mut offsets: [u64; 2],
+    linger: Duration,
+) {
     let process = match processes.find(id) {
         Ok(process) => process,
         Err(failure) => {
@@ -30,6 +37,9 @@ pub async fn attach(processes: &Processes, mut channel: Channel, id: &str, mut o
         biased;
         // However sending ends, a release may still be on its way.
         () = async {
+            if !linger.is_zero() {
+                let _ = tokio::time::timeout(linger, first_news(&process)).await;
+            }
             let _ = send(&process, &mut sender, offsets).await;
             std::future::pending().await
         } => {}
@@ -40,6 +50,11 @@ pub async fn attach(processes: &Processes, mut channel: Channel, id: &str, mut o
         }
         _ = progress.wait_for(|progress| progress.attachment != attachment) => {}
     }
+}
+
+async fn first_news(process: &Process) {
+    let has_news = |it: &Progress| it.exit.is_some() || it.output.iter().any(|it| it.end() > 0);
+    let _ = process.progress.subscribe().wait_for(has_news).await;
 }
 
 async fn send(process: &Process, sender: &mut Sender, mut offsets: [u64; 2]) -> io::Result<()> {

@@ -62,6 +62,7 @@ impl Workload {
         let limits = Limits::for_memory(usage::memory()?.available);
         let path = Path::new(CGROUP_ROOT).join("workload");
         fs::write(Path::new(CGROUP_ROOT).join("cgroup.subtree_control"), CONTROLLERS)?;
+        stop_tracking_pressure(Path::new(CGROUP_ROOT));
         fs::create_dir(&path)?;
         fs::write(path.join("cgroup.subtree_control"), CONTROLLERS)?;
         fs::write(path.join("memory.max"), limits.memory.to_string())?;
@@ -78,8 +79,6 @@ impl Workload {
 
     /// Waits for the last descendant to exit, then keeps the cgroup as the spare or removes it.
     pub async fn give_back(self: Arc<Self>, cgroup: Arc<Cgroup>) {
-        // Lets the exit be sent first.
-        tokio::task::yield_now().await;
         let reusable = cgroup.emptied().await.is_ok()
             && !cgroup.killed.load(Relaxed)
             && !cgroup.ran_out_of_memory();
@@ -93,6 +92,7 @@ impl Workload {
         let path = self.path.join(self.made.fetch_add(1, Relaxed).to_string());
         fs::create_dir(&path)?;
         fs::write(path.join("pids.max"), self.limits.tasks_per_process.to_string())?;
+        stop_tracking_pressure(&path);
         Ok(Arc::new(Cgroup {
             directory: File::open(&path)?,
             events: File::open(path.join("cgroup.events"))?,
@@ -151,6 +151,13 @@ impl Cgroup {
         }
         Ok(())
     }
+}
+
+/// Only the workload's is read. Any other costs time at each switch of tasks, and the root's timer
+/// wakes work that sets it again, so that an idle guest never rests.
+fn stop_tracking_pressure(cgroup: &Path) {
+    // A kernel without this file only does more work.
+    let _ = fs::write(cgroup.join("cgroup.pressure"), "0");
 }
 
 fn read_counter(file: &File, key: &str) -> io::Result<u64> {

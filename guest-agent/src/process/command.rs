@@ -191,6 +191,7 @@ mod tests {
             terminal: None,
             timeout_ms: None,
             kill_leftovers: false,
+            linger_ms: 0,
             rules: Vec::new(),
         };
         let (name, home, shell) = ("ada".into(), "/home/ada".into(), "/bin/sh".into());

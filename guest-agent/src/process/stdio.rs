@@ -39,6 +39,13 @@ impl ChildEnds {
             Self::Terminal(end) => [end.as_fd(); 3],
         }
     }
+
+    pub fn into_outputs(self) -> Vec<OwnedFd> {
+        match self {
+            Self::Pipes([_, stdout, stderr]) => vec![stdout, stderr],
+            Self::Terminal(end) => vec![end],
+        }
+    }
 }
 
 impl Stdio {

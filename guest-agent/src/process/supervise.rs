@@ -20,7 +20,7 @@ use super::cgroup::{Cgroup, Workload};
 use super::command::{Command, not_started};
 use super::input::Input;
 use super::reaper::Reaper;
-use super::stdio::{ChildEnds, Endpoint, Stdio};
+use super::stdio::{Endpoint, Stdio};
 use super::{Controls, Process};
 use crate::account::Account;
 use crate::confine::{Rules, Subject};
@@ -37,8 +37,7 @@ struct Supervisor {
     cgroup: Arc<Cgroup>,
     /// Each is dropped at its end of file.
     sources: [Option<Endpoint>; 2],
-    /// Held until the exit, so that a process which closes its terminal can open it again.
-    terminal_peer: Option<OwnedFd>,
+    on_terminal: bool,
     started: Instant,
     timeout: Option<Duration>,
     kill_leftovers: bool,
@@ -94,17 +93,20 @@ pub fn start(
         process: process.clone(),
         cgroup,
         sources: stdio.output,
-        terminal_peer: match stdio.child {
-            ChildEnds::Terminal(peer) => Some(peer),
-            ChildEnds::Pipes(_) => None,
-        },
+        on_terminal: spawn.terminal.is_some(),
         started,
         timeout: spawn.timeout_ms.map(Duration::from_millis),
         kill_leftovers: spawn.kill_leftovers,
     };
     let exit = reaper.exit_of(pid);
+    // Held until the exit, so that a process which closes its terminal can open it again, and the
+    // end of its pipes does not wake the agent just before the exit does.
+    let outputs = stdio.child.into_outputs();
     tokio::spawn(async move {
         supervisor.run(exit).await;
+        // Lets the exit be sent first.
+        tokio::task::yield_now().await;
+        drop(outputs);
         // No confined process can leave its cgroup, so after this none is left.
         give_back.await;
         drop(lease);
@@ -165,9 +167,9 @@ impl Supervisor {
 
     /// Takes what is buffered now and no more, since a descendant may write without end.
     fn collect_last(&self, index: usize, source: &Endpoint) {
-        let mut left = match self.terminal_peer {
-            Some(_) => TERMINAL_BACKLOG_BYTES,
-            None => rustix::io::ioctl_fionread(source).unwrap_or(0) as usize,
+        let mut left = match self.on_terminal {
+            true => TERMINAL_BACKLOG_BYTES,
+            false => rustix::io::ioctl_fionread(source).unwrap_or(0) as usize,
         };
         while left > 0 {
             let mut chunk = Vec::with_capacity(left.min(READ_BYTES));

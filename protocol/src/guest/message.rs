@@ -100,6 +100,9 @@ pub struct Spawn {
     /// Kills the descendants that outlive it, and reports its exit only once they are gone.
     #[serde(default)]
     pub kill_leftovers: bool,
+    /// How long `Started` may wait for the first output or the exit, to be sent along with it.
+    #[serde(default)]
+    pub linger_ms: u64,
     pub rules: Vec<PathRules>,
 }
 

@@ -11,6 +11,7 @@ use super::pump::Launch;
 use super::{Process, Reader, cut_off, table};
 use crate::id::Id;
 use crate::limits;
+use crate::machine::LINGER_MS;
 use crate::sandbox::handle::Sandbox;
 use crate::sandbox::policy::{Cleared, paths};
 use crate::sandbox::service::Found;
@@ -26,6 +27,31 @@ impl Service {
         request: rest::Exec,
         once: Option<Idempotency>,
     ) -> Result<Reader> {
+        // Input is written only once the start is known.
+        let takes_input = request.stdin.is_some() || request.open_stdin || request.pty.is_some();
+        self.launch(caller, id, request, once, if takes_input { 0 } else { LINGER_MS }).await
+    }
+
+    /// As `exec`, and waits until the process has started or failed to.
+    pub async fn spawn(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: &str,
+        request: rest::Exec,
+        once: Option<Idempotency>,
+    ) -> Result<(rest::Process, Reader)> {
+        let reader = self.launch(caller, id, request, once, 0).await?;
+        Ok((reader.started().await, reader))
+    }
+
+    async fn launch(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: &str,
+        request: rest::Exec,
+        once: Option<Idempotency>,
+        linger_ms: u64,
+    ) -> Result<Reader> {
         caller.need(Scope::Use)?;
         let program = validate(&request)?;
         let found = self.control(caller, id).await?;
@@ -40,7 +66,7 @@ impl Service {
         let cleared = sandbox.clear(&request).await?;
         self.detach(async move {
             let _reserved = reserved;
-            this.start(&sandbox, process_id, program, request, cleared).await
+            this.start(&sandbox, process_id, program, request, cleared, linger_ms).await
         })
         .await
     }
@@ -52,6 +78,7 @@ impl Service {
         program: Program,
         request: rest::Exec,
         cleared: Cleared,
+        linger_ms: u64,
     ) -> Result<Reader> {
         let (agent, starting) = sandbox.reach().await?;
         if sandbox.processes.count() >= limits::RUNNING_PROCESSES {
@@ -82,6 +109,7 @@ impl Service {
             terminal: request.pty.map(|size| TerminalSize { cols: size.cols, rows: size.rows }),
             timeout_ms: request.timeout_seconds.map(|seconds| (seconds * 1000.0).ceil() as u64),
             kill_leftovers: request.kill_leftovers,
+            linger_ms,
             rules,
         };
         let record = ProcessRecord {
@@ -112,17 +140,6 @@ impl Service {
             Some(Launch { spawn, first_try: Some((agent, starting)) }),
         );
         Ok(reader)
-    }
-
-    /// Starts a process, and waits only until it has started or failed to.
-    pub async fn spawn(
-        self: &Arc<Self>,
-        caller: &Caller,
-        id: &str,
-        request: rest::Exec,
-        once: Option<Idempotency>,
-    ) -> Result<rest::Process> {
-        Ok(self.exec(caller, id, request, once).await?.started().await)
     }
 
     /// What each command of the sandbox is given, with placeholders for its secrets.

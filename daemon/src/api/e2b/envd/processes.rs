@@ -110,8 +110,8 @@ pub(super) async fn start(call: Call, headers: HeaderMap, body: Body) -> Result<
         pty: pty.map(|terminal| terminal.size),
         ..rest::Exec::default()
     };
-    let reader = service.exec(&call.caller, &call.sandbox, request, None).await?;
-    events(reader.started().await, reader)
+    let (process, reader) = service.spawn(&call.caller, &call.sandbox, request, None).await?;
+    events(process, reader)
 }
 
 pub(super) async fn connect(call: Call, body: Body) -> Result<Response> {
