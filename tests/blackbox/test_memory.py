@@ -20,6 +20,11 @@ def layers(daemon, table, id):
     return [manifest["memory"], *manifest["changes"]]
 
 
+def test_a_templates_disk_holds_little_for_each_clone_to_copy(daemon, box):
+    disk = storage.record(daemon.state, "sandboxes", box.id)["origin"]["disk"]
+    assert storage.blob(daemon.state, disk).stat().st_blocks * 512 < 1.5 * tier.MIB
+
+
 def test_a_pause_stores_only_what_changed_since_the_last_one(own_daemon):
     witness = Witness(own_daemon.start(spare_slots=0).create())
     sandbox = witness.sandbox

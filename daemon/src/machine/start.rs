@@ -171,12 +171,15 @@ async fn copy_disk(slot: &Slot, source: PathBuf) -> anyhow::Result<()> {
 }
 
 async fn format_disk(slot: &Slot, mib: u32) -> anyhow::Result<()> {
+    // Named in full, since hosts' defaults differ. Debian 13's `orphan_file` alone writes 2 MiB.
+    const FEATURES: &str = "none,has_journal,extent,64bit,flex_bg,sparse_super,large_file,\
+                            huge_file,filetype,dir_index,dir_nlink,ext_attr,extra_isize,metadata_csum";
     slot.own_file(file::DISK)?.set_len(u64::from(mib) << 20)?;
     let mke2fs = host::find_program("mke2fs").context("mke2fs is not installed")?;
     let output = tokio::process::Command::new(mke2fs)
         .args(["-q", "-F", "-t", "ext4", "-b", "4096", "-i", "16384", "-I", "256", "-m", "0"])
         // Every clone copies what is written here, so nothing is written that can be left out.
-        .args(["-O", "^resize_inode", "-E", "lazy_itable_init=1,lazy_journal_init=1"])
+        .args(["-O", FEATURES, "-E", "lazy_itable_init=1,lazy_journal_init=1"])
         .arg(slot.jail.dir.join(file::DISK))
         .output()
         .await
