@@ -10,6 +10,8 @@ use super::handle::Sandbox;
 use super::violation;
 
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
+/// For a quiet guest that is not to be paused for it. The question is much of what it costs the host.
+const RESTING_INTERVAL: Duration = Duration::from_secs(30);
 /// A workload that uses less than one part in this many of a CPU is not busy.
 const IDLE_CPU_RATIO: u32 = 50;
 
@@ -20,11 +22,10 @@ pub enum Alarm {
 
 pub async fn watch(sandbox: Arc<Sandbox>, agent: Client, patience: Duration) -> Alarm {
     let idle_limit = sandbox.record.borrow().settings.idle_pause_seconds.map(Duration::from_secs);
-    let interval = LONGEST_INTERVAL.min(patience / 2).min(idle_limit.unwrap_or(Duration::MAX) / 2);
-    let mut last = None;
+    let (mut last, mut quiet) = (None, false);
     loop {
         let Ok(cpu_micros) = timeout(patience, async {
-            sleep(interval).await;
+            sleep(interval(patience, idle_limit, quiet)).await;
             workload_cpu_micros(&sandbox, &agent).await
         })
         .await
@@ -32,7 +33,7 @@ pub async fn watch(sandbox: Arc<Sandbox>, agent: Client, patience: Duration) -> 
             return Alarm::Unresponsive;
         };
         let now = (Instant::now(), cpu_micros, sandbox.egress.bytes_moved());
-        let quiet =
+        quiet =
             last.replace(now).is_some_and(|(then, cpu_then, bytes_then): (Instant, u64, u64)| {
                 let used = Duration::from_micros(cpu_micros.saturating_sub(cpu_then));
                 used < then.elapsed() / IDLE_CPU_RATIO && bytes_then == now.2
@@ -47,6 +48,15 @@ pub async fn watch(sandbox: Arc<Sandbox>, agent: Client, patience: Duration) -> 
     }
 }
 
+fn interval(patience: Duration, idle_limit: Option<Duration>, was_quiet: bool) -> Duration {
+    let longest = match idle_limit {
+        Some(limit) => LONGEST_INTERVAL.min(limit / 2),
+        None if was_quiet => RESTING_INTERVAL,
+        None => LONGEST_INTERVAL,
+    };
+    longest.min(patience / 2)
+}
+
 async fn workload_cpu_micros(sandbox: &Sandbox, agent: &Client) -> u64 {
     loop {
         match agent.call(&Request::Usage).await {
@@ -58,5 +68,25 @@ async fn workload_cpu_micros(sandbox: &Sandbox, agent: &Client) -> u64 {
             _ => violation::misspoke(&sandbox.journal, "a request for its usage"),
         }
         sleep(Duration::from_secs(1)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_quiet_guest_with_no_idle_limit_is_asked_less_often() {
+        for (patience, idle_limit, was_quiet, expected) in [
+            (120, None, false, 10),
+            (120, None, true, 30),
+            (120, Some(600), true, 10),
+            (120, Some(4), true, 2),
+            (6, None, true, 3),
+        ] {
+            let seconds = Duration::from_secs;
+            let found = interval(seconds(patience), idle_limit.map(seconds), was_quiet);
+            assert_eq!(found, seconds(expected), "{patience} {idle_limit:?} {was_quiet}");
+        }
     }
 }
