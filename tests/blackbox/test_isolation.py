@@ -59,6 +59,7 @@ def test_each_vmm_is_confined_on_its_own(own_daemon):
         if tier.VMM == "firecracker":
             assert vmm.namespace("mnt") != suite.namespace("mnt")
             assert not (vmm.proc / "root/etc").exists()
+            assert vmm.status()["THP_enabled"] == "0"
             assert 256 * tier.MIB < int((vmm.cgroup() / "memory.max").read_text()) < 1024 * tier.MIB
             assert (vmm.cgroup() / "cpu.max").read_text().split()[0] != "max"
             assert (vmm.cgroup() / "pids.max").read_text().strip() != "max"

@@ -52,6 +52,9 @@ fn firecracker(
     cgroups: &Cgroups,
     build: &Path,
 ) -> anyhow::Result<i32> {
+    // Firecracker inherits this. Where huge pages are the default, each of its threads' stacks
+    // would take 2 MiB. A guest's memory has no use for them, since its changes are tracked by page.
+    rustix::thread::disable_transparent_huge_pages(true).context("cannot turn off huge pages")?;
     let uid = jail.uid().to_string();
     jailer.args(["--id", &jail.id.to_string(), "--uid", &uid, "--gid", &uid, "--new-pid-ns"]);
     jailer.arg("--exec-file").arg(build.join("firecracker"));
