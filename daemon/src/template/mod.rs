@@ -29,7 +29,7 @@ use crate::snapshot::{Blob, Commands, GuestImage, Pin, TemplateInfo};
 use crate::store::{DEFAULT_TENANT, Lineage, Store, TemplateRecord};
 
 /// Raised by any change to how guests are booted that their files do not show.
-const BOOT_RECIPE: u32 = 1;
+const BOOT_RECIPE: u32 = 2;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {

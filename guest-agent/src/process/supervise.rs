@@ -35,7 +35,7 @@ const TERMINAL_BACKLOG_BYTES: usize = 256 * 1024;
 struct Supervisor {
     process: Arc<Process>,
     cgroup: Arc<Cgroup>,
-    /// Each is dropped at its end of file.
+    /// Each is dropped if it can no longer be read.
     sources: [Option<Endpoint>; 2],
     on_terminal: bool,
     started: Instant,
