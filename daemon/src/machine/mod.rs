@@ -45,7 +45,7 @@ use crate::vmm::{self, Driver};
 /// How long a starting guest may take over any one step. Emulated ones on a busy host need it.
 const START_PATIENCE: Duration = Duration::from_secs(180);
 
-/// For a command whose pid nobody waits for. A short one then costs the guest one message, not two.
+/// For a command whose pid nobody waits for. A short one then costs the guest one packet, not two.
 pub const LINGER_MS: u64 = 100;
 
 /// Makes and removes this host's machines.

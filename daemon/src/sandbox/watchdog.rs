@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::handle::Sandbox;
 use super::violation;
 
-const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
+const USUAL_INTERVAL: Duration = Duration::from_secs(10);
 /// For a quiet guest that is not to be paused for it. The question is much of what it costs the host.
 const RESTING_INTERVAL: Duration = Duration::from_secs(30);
 /// A workload that uses less than one part in this many of a CPU is not busy.
@@ -50,9 +50,9 @@ pub async fn watch(sandbox: Arc<Sandbox>, agent: Client, patience: Duration) -> 
 
 fn interval(patience: Duration, idle_limit: Option<Duration>, was_quiet: bool) -> Duration {
     let longest = match idle_limit {
-        Some(limit) => LONGEST_INTERVAL.min(limit / 2),
+        Some(limit) => USUAL_INTERVAL.min(limit / 2),
         None if was_quiet => RESTING_INTERVAL,
-        None => LONGEST_INTERVAL,
+        None => USUAL_INTERVAL,
     };
     longest.min(patience / 2)
 }
